@@ -1,0 +1,1 @@
+"""Owns the life of enroot and Pyxis containers on a Slurm cluster."""

@@ -1,0 +1,3 @@
+from enroot_lifecycle.cli.main import main
+
+main()

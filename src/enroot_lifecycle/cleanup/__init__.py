@@ -1,0 +1,1 @@
+"""Clean-up: observe the node, let the policy decide, act."""

@@ -1,0 +1,1 @@
+"""The cluster file, path spellings and profiles."""

@@ -1,0 +1,1 @@
+"""Images, the store, and the ways to make a container of them."""

@@ -1,0 +1,1 @@
+"""The machine: users, directories, records, locks, processes, mounts and removal."""

@@ -1,0 +1,1 @@
+"""Pure decisions: whose container it is, what goes, and why."""
