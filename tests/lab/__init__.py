@@ -1,0 +1,1 @@
+"""Real Slurm, enroot and Pyxis on one machine, in namespaces that leave nothing behind."""
