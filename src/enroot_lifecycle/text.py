@@ -6,7 +6,7 @@ SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def printable(text: str) -> str:
-    """One line with no control characters, so that a user's text cannot forge an entry or drive a terminal."""
+    """One line with no control characters, so that no user's text can forge an entry or drive a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -125,7 +125,9 @@ def _check_together(settings: Settings) -> None:
     for key, ours in (("state", paths.state), ("store", paths.store)):
         for theirs in (paths.runtime, paths.cache, paths.data):
             if ours and (is_within(ours, theirs) or is_within(fixed_part(theirs), ours)):
-                raise BadInput(f"paths.{key}: overlaps one of enroot's paths", "give it a directory of its own")
+                raise BadInput(
+                    f"paths.{key}: overlaps one of enroot's paths", "give it a directory of its own"
+                )
     if len(settings.to_json()) > MAX_SETTINGS_BYTES:
         raise BadInput("too many entries for a hook to carry", "shorten its lists")
 
@@ -134,7 +136,9 @@ def parse(text: str) -> Settings:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"not valid TOML: {error}", 'a line reads key = "value", with straight quotes') from None
+        raise BadInput(
+            f"not valid TOML: {error}", 'a line reads key = "value", with straight quotes'
+        ) from None
     settings = Settings(**_table(document, {name: _section(name) for name in KEYS}, ""))
     _check_together(settings)
     return settings
@@ -167,8 +171,12 @@ def read_text(path: str | Path, limit: int) -> str:
     if len(data) > limit:
         raise BadInput(f"is larger than {limit // 1024} KiB", "check that this is the right file")
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = data.decode(
+            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"line {line} is not UTF-8", "save the file as UTF-8") from None
-    return "".join(line + "\n" for line in text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n"))
+    return "".join(
+        line + "\n" for line in text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
+    )

@@ -53,8 +53,10 @@ def normalise(path: str) -> str:
 
 def require_own_directory(template: str) -> str:
     homes = ("{home}", "/home/{user}")
-    if template in SYSTEM_DIRECTORIES or template in homes or any(
-        is_within(template, kernel) for kernel in ("/proc", "/sys")
+    if (
+        template in SYSTEM_DIRECTORIES
+        or template in homes
+        or any(is_within(template, kernel) for kernel in ("/proc", "/sys"))
     ):
         raise BadInput(
             f"{spell(template)} holds other files, and removal needs a directory of its own",

@@ -15,7 +15,7 @@ def is_personal(template: str) -> bool:
 
 
 def in_home(template: str) -> bool:
-    return template.startswith("{home}")
+    return template.startswith(("{home}", "/home/{user}"))
 
 
 def fixed_part(template: str) -> str:

@@ -61,7 +61,9 @@ def duration(value: object) -> int:
     if spelled == "0":
         return 0
     if not re.fullmatch(r"([0-9]{1,6}[wdhms]){1,5}", spelled):
-        raise BadInput(f"{value!r} is not a duration", 'write a number and a unit: "90s", "10m", "1h30m", "7d"')
+        raise BadInput(
+            f"{value!r} is not a duration", 'write a number and a unit: "90s", "10m", "1h30m", "7d"'
+        )
     return sum(int(number) * SECONDS[unit] for number, unit in re.findall(r"(\d+)(\w)", spelled))
 
 
@@ -108,9 +110,10 @@ def plain_path(value: object) -> str:
 
 
 def word_path(value: object) -> str:
-    if re.search(r"[\s#\"'\\]", path := plain_path(value)):
+    if re.search(r"[\s#{}\"'\\]", path := plain_path(value)):
         raise BadInput(
-            "plugstack.conf cannot hold a blank, a quote, a backslash or # in a path", "choose a plainer path"
+            "plugstack.conf cannot hold a blank, a quote, a backslash, a brace or # in a path",
+            "choose a plainer path",
         )
     return path
 

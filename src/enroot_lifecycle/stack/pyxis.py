@@ -39,4 +39,8 @@ def unmistakable_job(directory: str, scope: str) -> int | None:
 
 def import_file_job(name: str) -> int | None:
     """The job of a JOB.STEP.squashfs file, which an import leaves when it is killed."""
-    return own_form_job(PREFIX + name.removesuffix(".squashfs"), "global") if name.endswith(".squashfs") else None
+    return (
+        own_form_job(PREFIX + name.removesuffix(".squashfs"), "global")
+        if name.endswith(".squashfs")
+        else None
+    )

@@ -27,10 +27,15 @@ class Request(Value):
 
 def check_label(label: str) -> str:
     letters = label.replace("_", "a").replace("-", "a").replace(".", "a")
-    if not (letters.isascii() and letters.isalnum()) or label[0] in ".-" or ".." in label or len(label) > MAX_LABEL:
+    if (
+        not (letters.isascii() and letters.isalnum())
+        or label[0] in ".-"
+        or ".." in label
+        or len(label) > MAX_LABEL
+    ):
         raise BadInput(
             f"{shorten(label, 80)!r} is not a valid label",
-            f"use up to {MAX_LABEL} letters, digits, '_', '-' and single dots, and start with a letter or digit",
+            f"use up to {MAX_LABEL} letters, digits, '_', '-' and single dots, and start with a letter",
         )
     return label
 
@@ -66,7 +71,9 @@ def read_requests(
         try:
             label, image = parse_request(word)
             if images.setdefault(label, image) != image:
-                raise BadInput(f"the label {label} names two images; the first holds", "give each its own label")
+                raise BadInput(
+                    f"the label {label} names two images; the first holds", "give each its own label"
+                )
         except BadInput as refusal:
             refusals.append(refusal)
     for entry in site_entries:

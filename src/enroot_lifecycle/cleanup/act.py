@@ -1,0 +1,109 @@
+"""Carries out decisions: in a user's directories as that user, and in the store as root."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from enroot_lifecycle.cleanup.store import StoreKeeper
+from enroot_lifecycle.cleanup.trash import delete_trash
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.node import children, removal
+from enroot_lifecycle.node.as_user import as_user
+from enroot_lifecycle.node.paths import open_directory
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any, TypeVar
+
+    from enroot_lifecycle.cleanup.node import Node
+    from enroot_lifecycle.cleanup.observe import Look, Owner
+    from enroot_lifecycle.node.account import Account
+    from enroot_lifecycle.node.clock import Deadline
+    from enroot_lifecycle.policy.facts import Decision
+
+    T = TypeVar("T")
+
+
+def carry_out(look: Look, account: Account, decisions: Sequence[Decision], deadline: Deadline) -> None:
+    node = look.node
+    decisions = [decision for decision in decisions if decision.item.kind != "trash"]
+    theirs = [decision for decision in decisions if not decision.item.in_store]
+    for directory in dict.fromkeys(decision.item.directory for decision in theirs):
+        _discard(node, account, [d for d in theirs if d.item.directory == directory], deadline)
+    # A link goes before its overlay: once the overlay is gone, enroot can neither remove nor replace it.
+    still_linked = {decision.item.target for decision in theirs if decision.item.path in node.failures}
+    for decision in decisions:
+        if look.store and decision.item.in_store and decision.item.target not in still_linked - {None}:
+            StoreKeeper(node, look.store).discard(decision, deadline)
+
+
+def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadline: Deadline) -> None:
+    waiting = dict(enumerate(decisions))
+
+    def discard_each() -> None:
+        for index, decision in enumerate(decisions):
+            began, complaint = time.monotonic(), ""
+            try:
+                removal.discard(decision.item.name, decision.item.inode, deadline)
+            except (OSError, Failure) as error:
+                complaint = explain(error).message
+            children.report([index, complaint, time.monotonic() - began])
+
+    def log(index: int, complaint: str, seconds: float) -> None:
+        decision = waiting.pop(index)
+        if complaint:
+            node.log_failure(account.uid, decision.job, decision.item.path, complaint)
+        else:
+            node.log_removed(decision, seconds)
+            node.journal.count("freed_bytes", decision.item.size or 0)
+
+    try:
+        _inside(decisions[0].item.directory, account, discard_each, deadline, lambda outcome: log(*outcome))
+    except (OSError, Failure) as error:
+        for index in list(waiting):
+            log(index, explain(error).message, 0)
+
+
+def _inside(
+    directory: str,
+    account: Account,
+    work: Callable[[], T],
+    deadline: Deadline,
+    on_progress: Callable[[Any], None] | None = None,
+) -> T:
+    with open_directory(directory) as cursor:
+        opened = cursor.reopen()
+
+    def regain_and_work() -> T:
+        removal.regain(opened)
+        return work()
+
+    try:
+        return as_user(
+            account, regain_and_work, deadline, f"removing in {directory}", opened, (), on_progress
+        )
+    finally:
+        os.close(opened)
+
+
+def empty_trash(look: Look, owner: Owner, deadline: Deadline) -> None:
+    node, account = look.node, owner.account
+    trash = [item for item in look.holdings(owner).items if item.kind == "trash" and not item.in_store]
+    for directory in dict.fromkeys(item.directory for item in trash):
+
+        def run(
+            work: Callable[[], dict[str, str]], until: Deadline, directory: str = directory
+        ) -> dict[str, str]:
+            return _inside(directory, account, work, until)
+
+        names = [item.name for item in trash if item.directory == directory]
+        delete_trash(node, account.uid, directory, names, run, deadline)
+    if look.store:
+        keeper = StoreKeeper(node, look.store)
+        keeper.empty_trash(account.uid, deadline)
+        if node.journal.source != "sweep" and any(
+            decision.item.kind == "overlay" for decision in node.removed
+        ):
+            keeper.trim(deadline)

@@ -1,0 +1,33 @@
+"""What outlives its use in the state directory: half-written files, and the logs of users long gone."""
+
+import os
+
+from enroot_lifecycle.cleanup.node import Node
+from enroot_lifecycle.node import events, files
+from enroot_lifecycle.policy.facts import Decision, Item, Situation
+
+LOGS_KEPT_SECONDS = 90 * 86400
+
+
+def find_debris(node: Node, situation: Situation) -> list[Decision]:
+    directories = {node.state.path: 0} | {node.state.user_directory(uid): uid for uid in node.state.users()}
+    found = []
+    for directory, uid in {}.items() if situation.disabled else directories.items():
+        for name in files.names_in(directory):
+            if name.startswith(files.TEMPORARY):
+                limit, reason = node.settings.cleanup.min_age, "left by an unfinished write"
+            elif name in (events.FILE, events.OLDER):
+                limit, reason = (
+                    LOGS_KEPT_SECONDS + int(situation.clock_step),
+                    "a log with no entry for 90 days",
+                )
+            else:
+                continue
+            try:
+                changed = os.lstat(f"{directory}/{name}").st_mtime
+            except FileNotFoundError:
+                continue
+            if situation.now - changed > limit:
+                item = Item(kind="debris", uid=uid, directory=directory, name=name, changed=changed)
+                found.append(Decision(item=item, remove=True, reason=reason))
+    return found

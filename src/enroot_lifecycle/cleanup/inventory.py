@@ -1,0 +1,62 @@
+"""What a node holds, for `status`: the sweep's plan, with sizes, and with no call to the controller."""
+
+import os
+from dataclasses import dataclass
+
+from enroot_lifecycle.cleanup.node import Node
+from enroot_lifecycle.cleanup.observe import Owner
+from enroot_lifecycle.cleanup.survey import Disk, Survey
+from enroot_lifecycle.cluster.template import fixed_part, in_home
+from enroot_lifecycle.node.account import current_account
+from enroot_lifecycle.node.clock import Deadline
+from enroot_lifecycle.policy.facts import Decision
+
+
+@dataclass(frozen=True)
+class Entry:
+    decision: Decision
+    owner: str
+    size: int | None
+    device: int
+
+
+@dataclass(frozen=True)
+class Inventory:
+    entries: list[Entry]
+    disks: dict[int, Disk]
+    warnings: list[str]
+
+    def held_on(self, device: int) -> int:
+        return sum(entry.size or 0 for entry in self.entries if entry.device == device)
+
+    @property
+    def held_in_ram(self) -> int:
+        return sum(self.held_on(device) for device, disk in self.disks.items() if disk.in_ram)
+
+
+def _own_places(node: Node) -> Owner:
+    account, paths = current_account(), node.settings.paths
+    return Owner(account=account, data=[account.expand(paths.data)], cache=[account.expand(paths.cache)])
+
+
+def take_inventory(node: Node) -> Inventory:
+    root = os.geteuid() == 0
+    survey = Survey(node, Deadline(node.settings.sweep.timeout), None if root else _own_places(node))
+    decisions = survey.plan(survey.recorded_jobs()).decisions
+    if not in_home(node.settings.paths.data):
+        survey.add_disk(fixed_part(node.settings.paths.data))
+    # A container and its overlay are one thing to the reader. Only root can reach an overlay's files.
+    linked = {d.item.target for d in decisions if d.item.kind == "container" and d.item.run}
+    overlays = {d.item.target: d.item for d in decisions if d.item.kind == "overlay"}
+    survey.measure_all(d.item for d in decisions if root or not d.item.in_store)
+    entries = []
+    for decision in sorted(decisions, key=lambda d: (d.item.uid, d.item.kind, d.item.name)):
+        item = decision.item
+        if not (item.kind == "overlay" and item.target in linked):
+            files = overlays.get(item.target, item)
+            size = survey.size_of(files) if root or not files.in_store else files.size
+            entries.append(
+                Entry(decision, survey.owners[item.uid].account.name or str(item.uid), size, files.device)
+            )
+    problems = [problem for held in survey.holdings for problem in held.problems]
+    return Inventory(entries, survey.disks, [*survey.look.passed_over, *problems])

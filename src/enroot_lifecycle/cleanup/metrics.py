@@ -1,0 +1,75 @@
+"""Metrics for node_exporter's textfile collector. No label holds a user's text."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from enroot_lifecycle.cleanup.node import Node, is_disabled
+from enroot_lifecycle.cleanup.sweep import Report
+
+KINDS = ("container", "overlay", "image", "layer", "import", "staging", "trash", "other")
+RESULTS = ("trusted", "store", "extract", "found", "refused")
+
+
+def _family(name: str, meaning: str, samples: float | Mapping[str, float], label: str = "") -> str:
+    name = f"enroot_lifecycle_{name}"
+    lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"]
+    if isinstance(samples, Mapping):
+        for key, value in samples.items():
+            escaped = key.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+            lines.append(f'{name}{{{label}="{escaped}"}} {value}')
+    else:
+        lines.append(f"{name} {samples}")
+    return "\n".join(lines) + "\n"
+
+
+def metrics(node: Node, report: Report) -> str:
+    counters, sweep = Counter(node.state.note("counters")), node.state.note("sweep")
+    items = [decision.item for decision in report.kept]
+    disks = list(report.survey.disks.values()) if report.survey else []
+
+    def each(counter: str, keys: tuple[str, ...]) -> dict[str, float]:
+        return {key: counters[f"{counter} {key}"] for key in keys}
+
+    held = {
+        kind: sum(item.size or 0 for item in items if item.kind == kind)
+        for kind in ("image", "layer", "import")
+    }
+    shortfalls = {d.point: report.shortfalls[d.point] for d in disks if d.point in report.shortfalls}
+    families = [
+        _family(
+            "items", "Things on the node.", {k: sum(item.kind == k for item in items) for k in KINDS}, "kind"
+        ),
+        _family("held_bytes", "Space held by what has a known size.", held, "kind"),
+        _family(
+            "held_back", "Things whose time has come and that cannot go.", sum(d.held for d in report.kept)
+        ),
+        _family(
+            "disk_used_bytes",
+            "Space used where we hold something.",
+            {d.point: d.space.used for d in disks},
+            "mountpoint",
+        ),
+        _family(
+            "ram_used_bytes",
+            "Of that, the space that is memory.",
+            sum(d.space.used for d in disks if d.in_ram),
+        ),
+        _family(
+            "shortfall_bytes", "Space that could not be freed.", sum(a.size for a in shortfalls.values())
+        ),
+        _family(
+            "shortfall_inodes", "Inodes that could not be freed.", sum(a.inodes for a in shortfalls.values())
+        ),
+        _family("freed_bytes_total", "Space freed.", counters["freed_bytes"]),
+        _family("removed_total", "Things removed.", each("removed", KINDS[:6]), "kind"),
+        _family("removal_failures_total", "Removals that failed.", counters["removal_failures"]),
+        _family("leaks_total", "Things of a dead job that were left to a sweep.", counters["leaks"]),
+        _family("precreates_total", "Requests for a container.", each("precreates", RESULTS), "result"),
+        _family(
+            "precreate_seconds_total", "Time spent on those.", each("precreate_seconds", RESULTS), "result"
+        ),
+        _family("disabled", "Whether the disabled file exists.", int(is_disabled())),
+        _family("last_sweep_timestamp_seconds", "When a sweep last ended.", sweep.get("time") or 0),
+        _family("last_good_sweep_timestamp_seconds", "When one last did its work.", sweep.get("good") or 0),
+    ]
+    return "".join(families)

@@ -1,0 +1,161 @@
+"""Gathers the facts about a user's holdings. It changes nothing, and follows no link of a user's."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.images.store import Store
+from enroot_lifecycle.node import records
+from enroot_lifecycle.node.account import Account
+from enroot_lifecycle.node.mounts import IN_RAM, MountTable
+from enroot_lifecycle.node.names import STAGING, TRASH
+from enroot_lifecycle.node.paths import NO_FOLLOW, Cursor, NotLocal, open_directory
+from enroot_lifecycle.policy.facts import Holdings, Item
+from enroot_lifecycle.stack import pyxis
+from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from enroot_lifecycle.cleanup.node import Node
+    from enroot_lifecycle.node.processes import Usage
+
+HEX = frozenset("0123456789abcdef")
+
+
+class Owner(Value):
+    account: Account
+    data: Sequence[str]
+    cache: Sequence[str] = ()
+
+
+def _kind(name: str, role: str) -> str | None:
+    """What a name is, in a directory that is for `role`: containers, imports or layers."""
+    if name.startswith(TRASH):
+        return "trash"
+    if role == "import":
+        return role if pyxis.import_file_job(name) else None
+    if role == "layer":
+        digest, _, download = name.partition(".")
+        return role if len(digest) == 64 and HEX.issuperset(digest) and len(download) in (0, 10) else None
+    if name.startswith(STAGING):
+        return "staging"
+    return "container" if name.startswith(pyxis.PREFIX) else None if name.startswith(".") else "other"
+
+
+class Look:
+    """One look at the node. A directory that many users share is read once."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.mounts = MountTable()
+        self.store = Store.find(node.settings.paths, self.mounts)
+        self.passed_over: list[str] = []
+        self._listings: dict[tuple[str, str], dict[int, list[Item]]] = {}
+
+    def holdings(self, owner: Owner) -> Holdings:
+        uid, state = owner.account.uid, self.node.state
+        # Records first: a record is dropped only if nothing of its job is seen after it was read.
+        found = [
+            record.replace(preparing=state.is_locked(records.prolog_lock(record.run.job)))
+            for record in records.read(state, uid)
+        ]
+        data = [*owner.data, *(record.data for record in found if record.data and record.before is not None)]
+        places = [(path, "container") for path in dict.fromkeys(data)] + [
+            (path, "layer") for path in owner.cache
+        ]
+        items: dict[str, Item] = {}
+        problems = []
+        for path, role in [*places, (f"{self.node.settings.pyxis.runtime_path}/{uid}", "import")]:
+            try:
+                items |= {item.path: item for item in self.listing(path, role).get(uid, ())}
+            except OSError as error:
+                if role == "container":
+                    problems.append(explain(error).message)
+        stored = self.store.items(uid, state, self.node.boot) if self.store else []
+        return Holdings(uid=uid, records=found, items=[*items.values(), *stored], problems=problems)
+
+    def listing(self, path: str, role: str) -> dict[int, list[Item]]:
+        """The directory's items by owner; none if other nodes may share it, or a user's link leads to it."""
+        if (path, role) not in self._listings:
+            by_owner: dict[int, list[Item]] = {}
+            try:
+                with open_directory(path, self.mounts) as cursor:
+                    for name in cursor.names():
+                        if (kind := _kind(name, role)) and (item := self._item(cursor, name, kind)):
+                            by_owner.setdefault(item.uid, []).append(item)
+            except FileNotFoundError:
+                by_owner = {}
+            except Failure as error:
+                if role == "container" or not isinstance(error, NotLocal):
+                    self.passed_over.append(error.message)
+            self._listings[path, role] = by_owner
+        return self._listings[path, role]
+
+    def _item(self, cursor: Cursor, name: str, kind: str) -> Item | None:
+        item = Item(
+            kind=kind,
+            uid=cursor.status.st_uid,
+            directory=cursor.path,
+            name=name,
+            device=cursor.status.st_dev,
+            in_ram=self.mounts.covering(cursor.path).kind in IN_RAM,
+        )
+        if item.path in self.mounts.visible:
+            return item.replace(busy="it is a mount point", changed=cursor.status.st_ctime)
+        try:
+            status = os.lstat(name, dir_fd=cursor.fd)
+            item = item.replace(uid=status.st_uid, inode=status.st_ino, changed=status.st_ctime)
+            if kind in ("import", "layer"):
+                used = max(status.st_atime, status.st_mtime)
+                regular = stat.S_ISREG(status.st_mode)
+                return item.replace(size=status.st_blocks * 512, inodes=1, used=used) if regular else None
+            if stat.S_ISLNK(status.st_mode):
+                return self._link(item, cursor.below(os.readlink(name, dir_fd=cursor.fd)))
+            if not stat.S_ISDIR(status.st_mode):
+                return None if kind == "other" else item
+            if self.mounts.holds_mount(item.path):
+                item = item.replace(busy="it holds a mount")
+            return _look_inside(cursor, item)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            return item.replace(busy=f"cannot look at it: {explain(error).message}")
+
+    def _link(self, item: Item, target: str) -> Item:
+        if self.store and (behind := self.store.overlay_behind(item.uid, target)):
+            return item.replace(kind="container", run=behind[0], target=behind[1])
+        return item.replace(target=target)
+
+    def with_use(self, holdings: Holdings, usage: Usage) -> Holdings:
+        def marked(item: Item) -> Item:
+            if item.busy or item.kind in ("image", "other"):
+                return item
+            busy = usage.reason(self.mounts.locate(item.target or item.path), item.uid)
+            return item.replace(busy=busy) if busy else item
+
+        return holdings.replace(items=[marked(item) for item in holdings.items])
+
+
+def _look_inside(cursor: Cursor, item: Item) -> Item:
+    inside = os.open(
+        item.name, (os.O_RDONLY if item.kind == "staging" else os.O_PATH) | NO_FOLLOW, dir_fd=cursor.fd
+    )
+    try:
+        if item.kind == "staging":
+            fcntl.flock(inside, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return item
+        # Each start of a container touches its .lock; all other times in it are the image's. A user can set
+        # the mtime to the future, but not the ctime.
+        lock = os.lstat(".lock", dir_fd=inside)
+        return item.replace(used=min(lock.st_mtime, lock.st_ctime))
+    except BlockingIOError:
+        return item.replace(busy="it is being unpacked")
+    except FileNotFoundError:
+        return item
+    finally:
+        os.close(inside)

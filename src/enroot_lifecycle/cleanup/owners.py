@@ -1,0 +1,84 @@
+"""Finds everyone who has something on the node, by matching the path templates against its disks."""
+
+import re
+from collections import defaultdict
+
+from enroot_lifecycle.cleanup.observe import Look, Owner
+from enroot_lifecycle.cluster.template import in_home
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.node.account import NOGROUP, Account, look_up_all
+from enroot_lifecycle.node.clock import Deadline
+from enroot_lifecycle.node.paths import NotLocal, open_directory
+
+LOOKUP_SECONDS = 30
+
+
+def _pattern(template: str, uid: str = r"\d+") -> re.Pattern[str]:
+    fields = {"{uid}": uid, "{gid}": r"\d+", "{user}": "[^/]+"}
+    return re.compile(
+        "".join(fields.get(part) or re.escape(part) for part in re.split(r"(\{\w+\})", template))
+    )
+
+
+def _matching(look: Look, template: str) -> list[str]:
+    paths = [""]
+    for part in template.split("/")[1:]:
+        if "{" in part:
+            paths = [
+                f"{path}/{name}"
+                for path in paths
+                for name in _names(look, path)
+                if _pattern(part).fullmatch(name)
+            ]
+        else:
+            paths = [f"{path}/{part}" for path in paths]
+    return paths
+
+
+def _names(look: Look, path: str) -> list[str]:
+    try:
+        with open_directory(path, look.mounts) as cursor:
+            return cursor.names()
+    except (FileNotFoundError, NotLocal):
+        return []
+    except (OSError, Failure) as error:
+        look.passed_over.append(explain(error).message)
+        return []
+
+
+def find_owners(look: Look, deadline: Deadline) -> tuple[list[Owner], set[int]]:
+    """Every owner, and the uids among them that cannot be looked up."""
+    settings = look.node.settings
+    templates = {
+        "container": settings.paths.data,
+        "layer": settings.paths.cache,
+        "import": settings.pyxis.runtime_path + "/{uid}",
+    }
+    places: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for role, template in templates.items():
+        for path in [] if in_home(template) else _matching(look, template):
+            try:
+                owners = look.listing(path, role)
+            except OSError as error:
+                look.passed_over.append(explain(error).message)
+                continue
+            for uid in owners:
+                if _pattern(template, str(uid)).fullmatch(path):
+                    places[uid][role].append(path)
+                else:
+                    look.passed_over.append(f"{path} holds files of uid {uid}, whose directory it is not")
+
+    uids = sorted({*places, *look.node.state.users(), *(look.store.users() if look.store else ())})
+    accounts = look_up_all(uids, deadline.within(LOOKUP_SECONDS))
+    found = []
+    for uid in uids:
+        account = accounts.get(uid)
+        for role, template in templates.items():
+            if account and in_home(template) and account.home.startswith("/"):
+                places[uid][role] = [account.expand(template)]
+            elif account and "{user}" in template:
+                own = _pattern(template.replace("{user}", account.name))
+                places[uid][role] = list(filter(own.fullmatch, places[uid][role]))
+        account = account or Account(uid=uid, gid=NOGROUP)
+        found.append(Owner(account=account, data=places[uid]["container"], cache=places[uid]["layer"]))
+    return found, set(uids) - set(accounts)

@@ -1,0 +1,65 @@
+"""Settles one user's holdings: the last look and the renames under their lock, the deleting after it."""
+
+from __future__ import annotations
+
+from enroot_lifecycle.cleanup.observe import Look, Owner
+from enroot_lifecycle.node import records
+from enroot_lifecycle.policy.plan import Plan, plan
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from enroot_lifecycle.cleanup.node import Node
+    from enroot_lifecycle.node.clock import Deadline
+    from enroot_lifecycle.policy.facts import Decision, Holdings, Situation
+
+
+def as_planned(decision: Decision) -> Decision | None:
+    return decision if decision.remove else None
+
+
+def save_ended(node: Node, holdings: Holdings, job: int) -> None:
+    """Before anything is removed, so that whoever comes after a kill knows what was the job's."""
+    for record in holdings.records:
+        if record.run.job == job and not (record.live or record.foreign):
+            records.end(node.state, record)
+
+
+def retire(
+    look: Look,
+    owner: Owner,
+    holdings: Holdings,
+    situation: Situation,
+    deadline: Deadline,
+    choose: Callable[[Decision], Decision | None] = as_planned,
+) -> Plan:
+    """Take away the names of what `choose` picks from the plan. The caller holds the user's lock."""
+    node = look.node
+    planned = plan(holdings, node.settings, situation)
+    for record in planned.dead:
+        records.end(node.state, record)
+    if any(map(choose, planned.decisions)):
+        from enroot_lifecycle.cleanup import act
+        from enroot_lifecycle.node.processes import Usage
+
+        usage = Usage(deadline)
+        planned = plan(
+            look.with_use(holdings, usage), node.settings, situation.replace(importing=usage.importing)
+        )
+        act.carry_out(look, owner.account, [d for d in map(choose, planned.decisions) if d], deadline)
+    gone = {decision.item.path for decision in node.removed}
+    unfinished = {d.job for d in planned.decisions if d.remove and d.item.path not in gone}
+    for record in planned.spent:
+        if record.run.job not in unfinished:
+            records.drop(node.state, record)
+            node.dropped.append(record)
+    return planned
+
+
+def finish(node: Node, owner: Owner, planned: Plan, deadline: Deadline) -> None:
+    """Delete the user's trash. It needs no lock."""
+    if any(decision.remove for decision in planned.decisions):
+        from enroot_lifecycle.cleanup import act
+
+        act.empty_trash(Look(node), owner, deadline)

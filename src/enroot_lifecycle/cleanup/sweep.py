@@ -1,0 +1,196 @@
+"""The sweep: takes what dead jobs left, and what has gone idle."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from enroot_lifecycle.cleanup import act, settle
+from enroot_lifecycle.cleanup.debris import find_debris
+from enroot_lifecycle.cleanup.node import Node, is_disabled
+from enroot_lifecycle.cleanup.observe import Look
+from enroot_lifecycle.cleanup.survey import NodePlan, Survey
+from enroot_lifecycle.errors import Failure, TimedOut, explain
+from enroot_lifecycle.images.stock import make_durable
+from enroot_lifecycle.node import files
+from enroot_lifecycle.node.children import in_child
+from enroot_lifecycle.node.clock import Deadline
+from enroot_lifecycle.node.state import CONFIRMED
+from enroot_lifecycle.policy import space
+from enroot_lifecycle.policy.facts import Decision, Item, Record
+
+SQUEUE_SECONDS = 60
+USER_SECONDS = 60
+
+# Given a time limit, returns the jobs on this node with their owners, or raises Failure.
+Ask = Callable[[float], dict[int, int | None]]
+
+
+@dataclass
+class Report:
+    dry_run: bool
+    skipped: bool = False  # another sweep is running
+    asked_slurm: bool = False
+    error: Failure | None = None  # why the sweep could not do its work
+    removed: list[Decision] = field(default_factory=list)
+    kept: list[Decision] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    shortfalls: dict[str, space.Amount] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    survey: Survey | None = None
+
+
+def sweep(node: Node, ask_slurm: Ask, dry_run: bool = False, uid: int | None = None) -> Report:
+    if dry_run:
+        return _Sweep(node, ask_slurm, dry_run, uid).run()
+    try:
+        lock = node.state.lock("sweep", Deadline(0))
+    except TimedOut:
+        return Report(dry_run, skipped=True)
+    with lock:
+        return _Sweep(node, ask_slurm, dry_run, uid).run()
+
+
+class _Sweep:
+    def __init__(self, node: Node, ask_slurm: Ask, dry_run: bool, uid: int | None) -> None:
+        self.node, self.ask_slurm = node, ask_slurm
+        self.deadline = Deadline(node.settings.sweep.timeout)
+        self.survey = Survey(node, self.deadline, uid)
+        self.report = Report(dry_run, survey=self.survey)
+
+    def run(self) -> Report:
+        report, survey = self.report, self.survey
+        planned = self._plan()
+        report.warnings = [*survey.look.passed_over, *(p for held in survey.holdings for p in held.problems)]
+        report.kept = [decision for decision in planned.decisions if not decision.remove]
+        report.shortfalls = planned.shortfalls
+        debris = find_debris(self.node, planned.situation) if survey.whole else []
+        if report.dry_run:
+            spent = [record for plan in planned.plans.values() for record in plan.spent]
+            report.removed = [*(d for d in planned.decisions if d.remove), *map(self._about, spent), *debris]
+            return report
+        for decision in debris:
+            files.remove(decision.item.path)
+            self.node.journal.log(0, None, "removed", decision.item.path, decision.reason, kind="debris")
+        self._act(planned)
+        report.removed += debris
+        if survey.whole:
+            self._conclude(planned)
+        return report
+
+    def _plan(self) -> NodePlan:
+        """Slurm is asked only if its having no job here would let something go."""
+        survey, settings = self.survey, self.node.settings
+        unasked = survey.plan({})
+        in_doubt = (
+            any(d.remove and d.item.kind not in ("trash", "staging", "image") for d in unasked.decisions)
+            or any(plan.dead for plan in unasked.plans.values())
+            or (settings.cleanup.named == "last-job" and not survey.situation.all_recorded)
+        )
+        if not in_doubt:
+            return unasked
+        self.report.asked_slurm = True
+        try:
+            return survey.plan(self.ask_slurm(min(SQUEUE_SECONDS, self.deadline.left() / 2)))
+        except Failure as error:
+            self.report.error = Failure(f"cannot tell who is alive: {error.message}", error.hint)
+        decisions = [
+            d.keep("cannot tell who is alive").replace(held=False)
+            if d.remove and d.item.kind != "trash"
+            else d
+            for d in unasked.decisions
+        ]
+        return NodePlan(unasked.situation, {}, decisions, {})
+
+    def _about(self, record: Record) -> Decision:
+        directory = self.node.state.user_directory(record.uid)
+        item = Item(kind="record", uid=record.uid, directory=directory, name=record.run.name)
+        return Decision(
+            item=item, remove=True, reason="its job has ended and left nothing", job=record.run.job
+        )
+
+    def _act(self, planned: NodePlan) -> None:
+        node, report = self.node, self.report
+        going = {decision.item.path: decision for decision in planned.decisions if decision.remove}
+        busy_with = {decision.item.uid for decision in going.values()}
+
+        def still_going(fresh: Decision) -> Decision | None:
+            """Nothing goes that the first look did not list, or that has been replaced or used since."""
+            first = going.get(fresh.item.path)
+            same = first and (first.item.inode, first.item.used) == (fresh.item.inode, fresh.item.used)
+            return first if same and (fresh.remove or fresh.spare) else None
+
+        for uid, plan in planned.plans.items():
+            if uid in busy_with or plan.dead or plan.spent:
+                owner, deadline = self.survey.owners[uid], self.deadline.within(USER_SECONDS)
+                try:
+                    with node.state.lock_user(uid, deadline):
+                        look, situation = Look(node), planned.situation.replace(disabled=is_disabled())
+                        settle.retire(look, owner, look.holdings(owner), situation, deadline, still_going)
+                except (OSError, Failure) as error:
+                    node.log_failure(uid, None, f"the holdings of uid {uid}", explain(error).message)
+        # A user can stop the processes that run in their name, so each gets only a share of the time.
+        for turns_left, uid in reversed(list(enumerate(sorted(busy_with), start=1))):
+            if not is_disabled():
+                act.empty_trash(
+                    Look(node), self.survey.owners[uid], Deadline(self.deadline.left() / turns_left)
+                )
+
+        trash = [d for d in going.values() if d.item.kind == "trash" and not os.path.lexists(d.item.path)]
+        report.removed = [*node.removed, *trash, *map(self._about, node.dropped)]
+        report.failed = node.failures
+        settled = {decision.item.path for decision in report.removed} | set(node.failures)
+        report.kept += [
+            d.keep("it changed during the sweep") for path, d in going.items() if path not in settled
+        ]
+
+    def _conclude(self, planned: NodePlan) -> None:
+        node, report, survey = self.node, self.report, self.survey
+        for decision in report.kept:
+            if decision.item.kind == "image":
+                self._sync(decision.item)
+        for disk in list(survey.disks.values()):
+            survey.add_disk(disk.point)
+        rules = node.settings.cleanup
+        report.shortfalls = {
+            disk.point: missing
+            for disk in survey.disks.values()
+            if disk.point in planned.shortfalls
+            and (missing := space.excess(disk.space, rules.replace(high_watermark=rules.low_watermark)))
+        }
+        if not (report.error or self.deadline.left()):
+            report.error = Failure("the sweep ran out of time", "the next goes on; or raise sweep.timeout")
+
+        if report.asked_slurm and not report.error:
+            recorded = {record.run.job for held in survey.holdings for record in held.records}
+            if recorded.issuperset(planned.situation.slurm or ()):
+                node.state.write_note(CONFIRMED, confirmed=True)
+            else:
+                node.state.drop_note(CONFIRMED)
+        self._log()
+        node.state.write_note("clock", **survey.clock)
+        last_good = node.state.note("sweep").get("good") if report.error else time.time()
+        node.state.write_note("sweep", time=time.time(), good=last_good)
+
+    def _sync(self, entry: Item) -> None:
+        try:
+            in_child(lambda: make_durable(entry.path, entry.uid), self.deadline, "syncing the store")
+        except Failure as error:
+            self.report.warnings.append(error.message)
+
+    def _log(self) -> None:
+        node, report = self.node, self.report
+        if report.error:
+            node.journal.fail(0, None, "failed", "the sweep", report.error)
+        for point, missing in report.shortfalls.items():
+            node.journal.log(
+                0, None, "failed", point, f"{missing} above the low watermark, and nothing more may go"
+            )
+        # What is held back is logged once, not by every sweep. The note is public, hence the digests.
+        logged = node.state.note("held").get("digests", [])
+        held = {hashlib.sha256(os.fsencode(d.item.path)).hexdigest()[:16]: d for d in report.kept if d.held}
+        for digest in held.keys() - logged:
+            item, decision = held[digest].item, held[digest]
+            node.journal.log(item.uid, decision.job, "kept", item.name, decision.reason, kind=item.kind)
+        node.state.write_note("held", digests=sorted(held))

@@ -1,0 +1,71 @@
+"""What the commands share: the cluster option, and the way results and errors are printed."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from enroot_lifecycle.cluster import file
+from enroot_lifecycle.cluster.settings import CLUSTER_FILE, Settings
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.policy.facts import Decision
+from enroot_lifecycle.text import printable
+
+cluster_option = click.option(
+    "--cluster",
+    metavar="FILE",
+    default=CLUSTER_FILE,
+    show_default=True,
+    help="A cluster file, or a profile's name.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def load_settings(cluster: str) -> Settings:
+    return file.load(cluster).settings
+
+
+def owns_state(settings: Settings) -> bool:
+    """Root; or an ordinary user on a scratch tree of their own."""
+    state = settings.paths.state
+    return os.geteuid() == 0 or (os.path.isdir(state) and os.stat(state).st_uid == os.geteuid())
+
+
+def require_root(command: str, allowed: bool = False) -> None:
+    if os.geteuid() != 0 and not allowed:
+        raise Failure(f"only root can {command}", "run it with sudo")
+
+
+def say(line: str, err: bool = False) -> None:
+    click.echo(printable(line), err=err)
+
+
+def complain(failure: Failure) -> None:
+    say(f"enroot-lifecycle: {failure.message}", err=True)
+    if failure.hint:
+        say(f"hint: {failure.hint}", err=True)
+
+
+def print_json(**content: Any) -> None:
+    click.echo(json.dumps({"format": 1, **content}))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def describe(decision: Decision) -> dict[str, Any]:
+    item = decision.item
+    return {
+        "kind": item.kind,
+        "name": item.name,
+        "path": item.path,
+        "uid": item.uid,
+        "job": decision.job,
+        "reason": decision.reason,
+    }

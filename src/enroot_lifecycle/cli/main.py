@@ -1,0 +1,39 @@
+"""The command line, and the one place where an error becomes a message and an exit code."""
+
+import importlib
+import sys
+
+import click
+
+from enroot_lifecycle.cli.common import complain
+from enroot_lifecycle.errors import BadInput, Failure, explain
+
+# Each is a function of the same name, in a module that is imported only when it is needed.
+COMMANDS = {"log": "log", "render": "render", "status": "status", "sweep": "sweep", "warm": "warm"}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f"{__package__}.{COMMANDS[cmd_name]}"), cmd_name
+        )
+        return command
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="enroot-lifecycle")
+def cli() -> None:
+    """Owns the life of enroot and Pyxis containers on a Slurm cluster."""
+
+
+def main() -> None:
+    try:
+        cli(prog_name="enroot-lifecycle")
+    except (Failure, OSError) as error:
+        complain(explain(error))
+        sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,0 +1,123 @@
+import time
+from typing import Any
+
+import click
+
+from enroot_lifecycle import text
+from enroot_lifecycle.cleanup.inventory import Entry, Inventory, take_inventory
+from enroot_lifecycle.cleanup.node import Node, is_disabled
+from enroot_lifecycle.cli import common
+from enroot_lifecycle.node.events import Journal
+
+
+@click.command()
+@common.cluster_option
+@common.json_option
+@click.option("--summary", is_flag=True, help="Print one line, for clush.")
+def status(cluster: str, as_json: bool, summary: bool) -> None:
+    """Show what this node holds, and why each thing stays or when it goes. Users see their own."""
+    node = Node(common.load_settings(cluster), Journal("status"), create=False)
+    inventory = take_inventory(node)
+    last_sweep = node.state.note("sweep").get("good")
+    if as_json:
+        common.print_json(
+            items=list(map(_item, inventory.entries)),
+            filesystems=_filesystems(inventory),
+            ram_bytes=inventory.held_in_ram,
+            last_good_sweep=last_sweep,
+            disabled=is_disabled(),
+            warnings=inventory.warnings,
+        )
+        return
+    if not summary:
+        _print_tables(inventory)
+    common.say(_summary(inventory, last_sweep))
+
+
+def _item(entry: Entry) -> dict[str, Any]:
+    decision, item = entry.decision, entry.decision.item
+    return common.describe(decision) | {
+        "owner": entry.owner,
+        "scope": decision.scope if item.kind == "container" else None,
+        "overlay": item.run is not None,
+        "source": item.source,
+        "bytes": entry.size,
+        "last_use": item.last_use,
+        "goes": decision.remove,
+        "due": decision.due,
+    }
+
+
+def _filesystems(inventory: Inventory) -> list[dict[str, Any]]:
+    return [
+        {
+            "mount": disk.point,
+            "type": disk.kind,
+            "ram": disk.in_ram,
+            "held_bytes": inventory.held_on(device),
+            "used_bytes": disk.space.used,
+            "free_bytes": disk.space.free,
+            "used_inodes": disk.space.used_inodes,
+            "free_inodes": disk.space.free_inodes,
+        }
+        for device, disk in inventory.disks.items()
+    ]
+
+
+def _ago(moment: float) -> str:
+    return f"{text.duration(max(0, round(time.time() - moment)))} ago"
+
+
+def _row(entry: Entry) -> list[str]:
+    decision, item = entry.decision, entry.decision.item
+    kind = f"{decision.scope} container" if item.kind == "container" and decision.scope else item.kind
+    fate = f"goes at the next sweep: {decision.reason}" if decision.remove else decision.reason
+    due = f" ({time.strftime('%F %R', time.localtime(decision.due))})" if decision.due else ""
+    size = "-" if entry.size is None else text.size(entry.size)
+    return [
+        entry.owner,
+        str(decision.job or "-"),
+        kind,
+        item.source or item.name,
+        size,
+        _ago(item.last_use),
+        fate + due,
+    ]
+
+
+def _print_tables(inventory: Inventory) -> None:
+    if inventory.entries:
+        common.print_table(
+            [["OWNER", "JOB", "KIND", "NAME", "SIZE", "LAST USE", "WHY"], *map(_row, inventory.entries)]
+        )
+        click.echo()
+    rows = [
+        [
+            disk.point,
+            disk.kind + " (RAM)" * disk.in_ram,
+            *map(text.size, (inventory.held_on(device), disk.space.used, disk.space.free)),
+        ]
+        for device, disk in inventory.disks.items()
+    ]
+    if rows:
+        common.print_table([["FILE SYSTEM", "TYPE", "HELD", "USED", "FREE"], *rows])
+        click.echo()
+    for warning in inventory.warnings:
+        common.say(f"passed over: {warning}")
+
+
+def _summary(inventory: Inventory, last_sweep: float | None) -> str:
+    kinds = [entry.decision.item.kind for entry in inventory.entries]
+    fullest = max(
+        (disk.space.used / (disk.space.capacity or 1) for disk in inventory.disks.values()), default=0
+    )
+    parts = [
+        f"containers {kinds.count('container')}",
+        f"images {kinds.count('image')}",
+        f"held {text.size(sum(entry.size or 0 for entry in inventory.entries))}",
+        f"in RAM {text.size(inventory.held_in_ram)}",
+        f"to go {sum(entry.decision.remove for entry in inventory.entries)}",
+        f"fullest disk {fullest:.0%}",
+        f"last good sweep {_ago(last_sweep) if last_sweep else 'never'}",
+    ]
+    return ", ".join(parts + ["DISABLED"] * is_disabled())

@@ -1,0 +1,124 @@
+import os
+import signal
+import sys
+import time
+import zlib
+from functools import partial
+
+import click
+import psutil
+
+from enroot_lifecycle.cleanup import sweep as sweeper
+from enroot_lifecycle.cleanup.metrics import metrics
+from enroot_lifecycle.cleanup.node import Node
+from enroot_lifecycle.cli import common
+from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.cluster import values
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.node import files
+from enroot_lifecycle.node.events import Journal
+from enroot_lifecycle.stack.squeue import live_jobs
+from enroot_lifecycle.cleanup.survey import node_name
+
+GRACE_SECONDS = 30
+
+
+def offset(host: str, spread: int) -> float:
+    """The same for a node every time, so that its sweeps stay one interval apart."""
+    return zlib.crc32(host.encode()) / 2**32 * spread
+
+
+@click.command()
+@common.cluster_option
+@click.option("--dry-run", is_flag=True, help="Change nothing; list what would go.")
+@common.json_option
+@click.option(
+    "--uid", type=click.IntRange(min=0), metavar="N", help="Only this owner, even if the account is gone."
+)
+@click.option(
+    "--node", "name", metavar="NAME", help="This node's name in Slurm, if no prolog has noted it yet."
+)
+@click.option(
+    "--spread", default="0", metavar="DURATION", help="First wait this node's part of the duration."
+)
+@click.option("--quiet", is_flag=True, help="Report only to the log.")
+def sweep(
+    cluster: str, dry_run: bool, as_json: bool, uid: int | None, name: str | None, spread: str, quiet: bool
+) -> None:
+    """Remove what dead jobs left and what has gone idle."""
+    time.sleep(offset(os.uname().nodename, values.duration(spread)))
+    journal = Journal("sweep")
+    try:
+        report = _run(cluster, journal, dry_run, uid, name)
+    except Exception as error:
+        # Cron's mail is seldom read.
+        if not dry_run:
+            journal.fail(0, None, "failed", "the sweep", error)
+        raise explain(error) from error
+    if as_json:
+        _print_json(report)
+    elif not quiet:
+        _print(report)
+    if report.error and not quiet:
+        common.complain(report.error)
+    sys.exit(1 if report.error or report.failed or report.shortfalls else 0)
+
+
+def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: str | None) -> sweeper.Report:
+    settings = common.load_settings(cluster)
+    common.require_root("sweep", allowed=common.owns_state(settings))
+    try:
+        psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
+    except (psutil.Error, OSError):
+        pass
+    # Every wait has its deadline; this ends a sweep that a failing disk holds all the same.
+    signal.alarm(settings.sweep.timeout + GRACE_SECONDS)
+    node = Node(settings, journal, create=not dry_run)
+    report = sweeper.sweep(node, partial(live_jobs, settings.slurm, name or node_name(node)), dry_run, uid)
+    signal.alarm(0)
+    journal.save_counts()
+    if settings.sweep.metrics_file and not (dry_run or report.skipped) and uid is None:
+        try:
+            files.write(
+                settings.sweep.metrics_file, metrics(node, report).encode(errors="replace"), mode=0o644
+            )
+        except OSError as error:
+            failure = Failure(explain(error).message, "make its directory, or change sweep.metrics_file")
+            journal.fail(0, None, "failed", "the metrics", failure)
+            report.error = report.error or failure
+    return report
+
+
+def _print_json(report: sweeper.Report) -> None:
+    common.print_json(
+        dry_run=report.dry_run,
+        skipped=report.skipped,
+        asked_slurm=report.asked_slurm,
+        error=report.error and report.error.message,
+        removed=list(map(common.describe, report.removed)),
+        kept=list(map(common.describe, report.kept)),
+        failed=[{"path": path, "reason": reason} for path, reason in report.failed.items()],
+        shortfalls=[
+            {"mount": point, "bytes": a.size, "inodes": a.inodes} for point, a in report.shortfalls.items()
+        ],
+        warnings=report.warnings,
+    )
+
+
+def _print(report: sweeper.Report) -> None:
+    if report.skipped:
+        say("another sweep is running")
+        return
+    verb = "would remove" if report.dry_run else "removed"
+    for decision in report.removed:
+        say(f"{verb} {decision.item.path}: {decision.reason}")
+    for decision in report.kept:
+        if decision.held:
+            say(f"kept {decision.item.path}: {decision.reason}")
+    for path, reason in report.failed.items():
+        say(f"cannot remove {path}: {reason}")
+    for point, missing in report.shortfalls.items():
+        say(f"{point} stays {missing} above the low watermark; nothing more may go")
+    for warning in report.warnings:
+        say(f"passed over: {warning}")
+    say(f"{verb} {len(report.removed)}, kept {len(report.kept)}")

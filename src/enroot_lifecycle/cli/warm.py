@@ -1,0 +1,47 @@
+import os
+import sys
+
+import click
+
+from enroot_lifecycle.cleanup.node import Node
+from enroot_lifecycle.cli import common
+from enroot_lifecycle.errors import BadInput, Failure, explain
+from enroot_lifecycle.images import warm as warming
+from enroot_lifecycle.node.account import Account, look_up
+from enroot_lifecycle.node.events import Journal
+from enroot_lifecycle.text import is_number, printable
+
+
+def _account(user: str) -> Account:
+    if account := look_up(int(user) if is_number(user) else user):
+        return account
+    raise BadInput(f"cannot look up the user {user!r}", "give a name or uid that `id` knows on this node")
+
+
+@click.command()
+@click.argument("image")
+@click.option(
+    "--user", "users", multiple=True, required=True, metavar="USER", help="Repeat it, or use commas."
+)
+@common.cluster_option
+def warm(image: str, users: tuple[str, ...], cluster: str) -> None:
+    """Unpack IMAGE into this node's store, so that the users' first jobs start at once."""
+    common.require_root("warm the store")
+    accounts = [_account(user) for listed in users for user in listed.split(",")]
+    node = Node(common.load_settings(cluster), Journal("warm"))
+    keeper = warming.open_store(node)
+    failed = False
+    for account in accounts:
+        try:
+            with click.progressbar(length=100, label=printable(account.name), file=sys.stderr) as bar:
+                cold = warming.warm(
+                    keeper, os.path.abspath(image), account, lambda done: bar.update(done - bar.pos)
+                )
+                bar.update(100 - bar.pos)
+            common.say(f"{account.name}: {image} is {'now' if cold else 'already'} in the store")
+        except (OSError, Failure) as error:
+            node.journal.fail(account.uid, None, "refused", image, error)
+            common.complain(explain(error))
+            failed = True
+    node.journal.save_counts()
+    sys.exit(int(failed))

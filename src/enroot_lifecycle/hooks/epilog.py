@@ -1,0 +1,53 @@
+"""The epilog: ends the job's record, and removes what no live job can own."""
+
+from __future__ import annotations
+
+from enroot_lifecycle.cleanup import settle
+from enroot_lifecycle.cleanup.node import Node
+from enroot_lifecycle.cleanup.observe import Look, Owner
+from enroot_lifecycle.cluster.template import in_home
+from enroot_lifecycle.node import records
+from enroot_lifecycle.node.account import NOGROUP, Account
+from enroot_lifecycle.node.clock import Deadline, uptime_us
+from enroot_lifecycle.policy import ownership
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from enroot_lifecycle.cluster.settings import Settings
+    from enroot_lifecycle.node.events import Journal
+    from enroot_lifecycle.stack.job import Job
+
+# The renames get their own time, so that a short budget for deleting cannot leave a name behind.
+RENAME_SECONDS = 20
+
+
+def epilog(settings: Settings, job: Job, journal: Journal) -> None:
+    node = Node(settings, journal)
+    owner = _owner(node, job)
+    deadline = Deadline(RENAME_SECONDS)
+    with node.state.lock_user(owner.account.uid, deadline):
+        look = Look(node)
+        scope = settings.pyxis.container_scope
+        holdings = ownership.end_job(look.holdings(owner), job.id, scope, node.boot, uptime_us())
+        settle.save_ended(node, holdings, job.id)
+        planned = settle.retire(look, owner, holdings, node.situation(), deadline)
+    for problem in holdings.problems:
+        journal.log(holdings.uid, job.id, "failed", "the data directory", problem)
+    for decision in planned.decisions:
+        if decision.held and decision.job in (job.id, None):
+            journal.log(
+                holdings.uid, job.id, "kept", decision.item.name, decision.reason, kind=decision.item.kind
+            )
+    settle.finish(node, owner, planned, Deadline(settings.cleanup.epilog_timeout))
+
+
+def _owner(node: Node, job: Job) -> Owner:
+    # When the controller aborts a job that it does not know, the epilog gets uid 0 whoever owns the job.
+    for uid in sorted(node.state.users()) if job.uid == 0 else []:
+        for record in records.read(node.state, uid):
+            if record.run.job == job.id and record.live:
+                gid = NOGROUP if record.gid is None else record.gid
+                return Owner(account=Account(uid=uid, gid=gid), data=[record.data] if record.data else [])
+    account = Account(uid=job.uid, gid=job.gid, name=job.user)
+    template = node.settings.paths.data
+    return Owner(account=account, data=[] if in_home(template) else [account.expand(template)])

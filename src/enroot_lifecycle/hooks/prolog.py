@@ -1,0 +1,207 @@
+"""The prolog: enroot's directories, the job's record, and the containers that it asked for."""
+
+from __future__ import annotations
+
+import os
+
+from enroot_lifecycle.cleanup import settle
+from enroot_lifecycle.cleanup.node import Node, is_disabled
+from enroot_lifecycle.cleanup.observe import Look, Owner
+from enroot_lifecycle.cluster.template import in_home, is_personal
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.node import directories, records
+from enroot_lifecycle.node.account import Account
+from enroot_lifecycle.node.children import in_child, report
+from enroot_lifecycle.node.clock import Deadline, uptime_us
+from enroot_lifecycle.node.paths import open_directory
+from enroot_lifecycle.node.state import CONFIRMED
+from enroot_lifecycle.policy import ownership
+from enroot_lifecycle.policy.facts import Holdings, Record, Run
+from enroot_lifecycle.stack import pyxis
+from enroot_lifecycle.stack.requests import Request, read_requests
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from enroot_lifecycle.cluster.settings import Settings
+    from enroot_lifecycle.node.events import Journal
+    from enroot_lifecycle.policy.facts import Decision
+    from enroot_lifecycle.policy.plan import Plan
+    from enroot_lifecycle.stack.job import Job
+
+STEP_SECONDS = 30
+MAX_REMEMBERED = 20_000
+
+
+def prolog(settings: Settings, job: Job, environment: Mapping[str, str], journal: Journal) -> None:
+    _Prolog(settings, job, journal).run(environment)
+
+
+class _Prolog:
+    def __init__(self, settings: Settings, job: Job, journal: Journal) -> None:
+        self.settings, self.job, self.journal = settings, job, journal
+        self.account = Account(uid=job.uid, gid=job.gid, name=job.user)
+        timeout = settings.precreate.timeout
+        self.deadline = Deadline(timeout)
+        # The last part of the time is for clearing away what a time-out leaves.
+        self.making_deadline = Deadline(timeout - min(timeout / 5, STEP_SECONDS))
+
+    def run(self, environment: Mapping[str, str]) -> None:
+        job = self.job
+        requests, refusals = read_requests(environment, job.id, self.settings.precreate.containers)
+        try:
+            node = Node(self.settings, self.journal)
+        finally:
+            # Jobs need their directories even where ours cannot be had.
+            self._make_directories()
+        node.state.write_note("node", name=job.node, host=os.uname().nodename)
+        for refusal in refusals:
+            self.journal.fail(job.uid, job.id, "refused", "a request", refusal)
+            self.journal.count("precreates refused")
+        if requests and is_disabled():
+            requests = self._refuse(requests, Failure("enroot-lifecycle is disabled on this node"))
+        try:
+            data = self._find_data(Look(node), bool(requests))
+        except (OSError, Failure) as error:
+            data, requests = None, self._refuse(requests, error)
+        owner = Owner(account=self.account, data=[data] if data else [])
+        try:
+            with node.state.lock_user(job.uid, self.deadline.within(2 * STEP_SECONDS)):
+                record, cleared = self._begin(node, owner, requests)
+        except Exception as error:
+            # A job with no record must not look like no job at all.
+            node.state.drop_note(CONFIRMED)
+            self._refuse(requests, error)
+            raise
+        if cleared:
+            settle.finish(node, owner, cleared, self.making_deadline.within(STEP_SECONDS))
+        if requests:
+            self._precreate(node, owner, record, requests)
+
+    def _refuse(self, requests: Sequence[Request], error: Exception) -> list[Request]:
+        for request in requests:
+            self.journal.fail(self.job.uid, self.job.id, "refused", request.name, error)
+            self.journal.count("precreates refused")
+        return []
+
+    def _make_directories(self) -> None:
+        """One child makes them all; if it hangs on one, a new child goes on with the next."""
+        waiting = list(directories.wanted(self.settings.paths))
+
+        def make_all() -> None:
+            for key in waiting:
+                try:
+                    directories.make(key, self.settings.paths, self.account, deadline)
+                    report(None)
+                except (OSError, Failure) as error:
+                    report([explain(error).message, explain(error).hint])
+
+        def done(complaint: list[str] | None) -> None:
+            key = waiting.pop(0)
+            if complaint:
+                self.journal.fail(
+                    self.job.uid, self.job.id, "failed", f"the {key} directory", Failure(*complaint)
+                )
+
+        while waiting:
+            deadline = self.deadline.within(min(STEP_SECONDS, self.deadline.left() / 2))
+            try:
+                in_child(make_all, deadline, "making it", on_progress=done)
+            except Failure as error:
+                if waiting:
+                    done([error.message, "check that its file system answers"])
+
+    def _find_data(self, look: Look, requested: bool) -> str | None:
+        """The real path of the data directory, if it is the user's and on this node's own disks."""
+        template = self.settings.paths.data
+        if in_home(template) and not requested:
+            return None
+        path = self.account.expand(template)
+        if in_home(template) and look.mounts.is_local(path):
+            directories.make_as_user(path, 0, self.account, self.deadline.within(STEP_SECONDS))
+        with open_directory(path, look.mounts) as cursor:
+            if cursor.status.st_uid != self.job.uid and (is_personal(template) or not cursor.guarded):
+                raise Failure(f"another user can change {cursor.path}", "have the admin remove it")
+            return cursor.path
+
+    def _begin(self, node: Node, owner: Owner, requests: Sequence[Request]) -> tuple[Record, Plan | None]:
+        job, scope = self.job, self.settings.pyxis.container_scope
+        look = Look(node)
+        holdings = look.holdings(owner)
+        for record in holdings.records:
+            same_run = (record.run.job, record.run.boot, record.restarts) == (job.id, node.boot, job.restarts)
+            if record.live and same_run:
+                return record, None
+        try:
+            cleared = self._clear_earlier_runs(look, owner, holdings)
+        except (OSError, Failure) as error:
+            self.journal.fail(job.uid, job.id, "failed", "the clearing of an earlier run", error)
+            cleared = None
+        if cleared:
+            holdings = Look(node).holdings(owner)
+        before = {item.name: item.used for item in holdings.items if item.kind == "container"}
+        known = owner.data and not holdings.problems and len(before) <= MAX_REMEMBERED
+        names = [
+            pyxis.directory_name(request.name, job.id, scope) for request in requests if request.job_scoped
+        ]
+        record = Record(
+            run=Run(job=job.id, boot=node.boot, started=uptime_us()),
+            uid=job.uid,
+            gid=job.gid,
+            leader=job.leader,
+            restarts=job.restarts,
+            data=owner.data[0] if owner.data else None,
+            before=before if known else None,
+            # Written before they are made, so that a kill in between loses none.
+            made=[name for name in names if name not in before],
+        )
+        records.begin(node.state, record)
+        return record, cleared
+
+    def _clear_earlier_runs(self, look: Look, owner: Owner, holdings: Holdings) -> Plan | None:
+        """A requeued job keeps its id and numbers its steps anew, so its leftovers would block it."""
+        job, scope, node = self.job, self.settings.pyxis.container_scope, look.node
+        recorded = any(record.run.job == job.id for record in holdings.records)
+        job_of = pyxis.own_form_job if job.restarts and not recorded else pyxis.unmistakable_job
+        left = [i.name for i in holdings.items if i.kind == "container" and job_of(i.name, scope) == job.id]
+        imports = any(i.kind == "import" and pyxis.import_file_job(i.name) == job.id for i in holdings.items)
+        rebooted = any(record.live and record.run.boot != node.boot for record in holdings.records)
+        if not (recorded or left or imports or rebooted):
+            return None
+        holdings = ownership.end_job(holdings, job.id, scope, node.boot, uptime_us(), left_unrecorded=left)
+        settle.save_ended(node, holdings, job.id)
+
+        def of_this_job(decision: Decision) -> Decision | None:
+            return decision if decision.remove and decision.job == job.id else None
+
+        return settle.retire(
+            look, owner, holdings, node.situation(), self.deadline.within(STEP_SECONDS), of_this_job
+        )
+
+    def _precreate(self, node: Node, owner: Owner, record: Record, requests: Sequence[Request]) -> None:
+        from enroot_lifecycle.images.precreate import precreate
+
+        def is_live() -> bool:
+            return any(
+                other.live and other.run == record.run for other in records.read(node.state, record.uid)
+            )
+
+        def of_this_prolog(decision: Decision) -> Decision | None:
+            ours = decision.job == record.run.job or decision.item.kind in ("staging", "trash")
+            return decision if decision.remove and ours else None
+
+        # While this lock is held the record stays, even if a reconfigure lets the epilog overtake us.
+        with node.state.lock(records.prolog_lock(record.run.job), self.making_deadline):
+            tidy = [
+                is_live() and precreate(node, request, self.account, record, self.making_deadline)
+                for request in requests
+            ]
+        if not (all(tidy) and is_live()):
+            deadline = Deadline(max(self.deadline.left(), 2)).within(STEP_SECONDS)
+            with node.state.lock_user(record.uid, deadline):
+                look = Look(node)
+                planned = settle.retire(
+                    look, owner, look.holdings(owner), node.situation(), deadline, of_this_prolog
+                )
+            settle.finish(node, owner, planned, deadline)

@@ -1,0 +1,111 @@
+"""The plain facts that the policy is given, and the decisions that it returns."""
+
+from __future__ import annotations
+
+from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping, Sequence
+
+
+class Run(Value):
+    """One run of a job on this node. Ids recur and requeued jobs keep theirs, so an id is not enough."""
+
+    job: int
+    boot: str
+    started: int  # microseconds since boot
+
+    @property
+    def name(self) -> str:
+        return f"{self.job}.{self.boot}.{self.started}"
+
+
+class Record(Value):
+    run: Run
+    uid: int
+    live: bool = True
+    foreign: bool = False  # of a format that this release does not know
+    preparing: bool = False  # its prolog is still at work
+    gid: int | None = None
+    leader: int | None = None
+    restarts: int | None = None
+    data: str | None = None
+    before: Mapping[str, float | None] | None = None  # each container's last start; None if unknown
+    made: Sequence[str] = ()
+    ended: int | None = None  # microseconds since boot
+    left: Sequence[str] | None = None  # the containers that were the job's when it ended
+
+
+class Item(Value):
+    """Something on disk.
+
+    In users' directories: container, import (Pyxis's temporary squashfs), layer (of enroot's cache), other.
+    In the store: image, overlay. In both: staging, trash.
+    """
+
+    kind: str
+    uid: int
+    directory: str
+    name: str
+    inode: int = 0
+    device: int = 0
+    changed: float = 0
+    used: float | None = None
+    size: int | None = None
+    inodes: int | None = None
+    in_store: bool = False
+    in_ram: bool = False
+    busy: str = ""  # why it cannot go now, whatever the policy says
+    broken: str = ""  # why it is of no use to anyone
+    run: Run | None = None  # of an overlay, or of a container that is a link to one
+    target: str | None = None  # of a link; or the root of an overlay
+    image: str | None = None  # the store key that an image has, or that an overlay stands on
+    source: str | None = None  # the file that an image was unpacked from
+    ensured: bool = False  # the user made it with `ensure`
+
+    @property
+    def path(self) -> str:
+        return f"{self.directory}/{self.name}"
+
+    @property
+    def last_use(self) -> float:
+        return self.changed if self.used is None else self.used
+
+
+class Holdings(Value):
+    """All that one user has on the node."""
+
+    uid: int
+    records: Sequence[Record]
+    items: Sequence[Item]
+    problems: Sequence[str] = ()  # what could not be listed
+
+
+class Situation(Value):
+    now: float
+    uptime: int
+    boot: str
+    disabled: bool = False
+    all_recorded: bool = False
+    # The rest is the sweeper's alone.
+    slurm: Mapping[int, int | None] | None = None  # the jobs here at `uptime`, with their owners
+    stepping: Collection[int] = ()  # the jobs that have a step here
+    importing: Collection[int] = ()  # the users who are running `enroot import`
+    unknown_owners: Collection[int] = ()
+    deleted_owner: int | None = None
+    clock_step: float = 0  # how far the clock has lately jumped ahead
+
+
+class Decision(Value):
+    item: Item
+    remove: bool
+    reason: str
+    job: int | None = None
+    scope: str | None = None  # of a container: "job" or "named"
+    held: bool = False  # its time has come, but something stands in the way
+    spare: bool = False  # it may go early, to make room
+    due: float | None = None  # when it will go unless it is used
+
+    def keep(self, reason: str) -> Decision:
+        return self.replace(remove=False, spare=False, held=self.remove, reason=reason)

@@ -1,0 +1,269 @@
+"""What goes and why, for one user. The hooks, the sweeper, a dry run and `status` all follow this plan."""
+
+from __future__ import annotations
+
+import fnmatch
+
+from enroot_lifecycle.policy import ownership
+from enroot_lifecycle.policy.facts import Decision, Holdings, Item, Record, Situation
+from enroot_lifecycle.stack import pyxis
+from enroot_lifecycle.text import duration
+from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from enroot_lifecycle.cluster.settings import Settings
+
+
+class Plan(Value):
+    decisions: Sequence[Decision]
+    dead: Sequence[Record]  # runs that ended with no epilog, as they are now to be recorded
+    spent: Sequence[Record]  # records that nothing needs once the decisions are carried out
+
+
+def is_kept_by_name(directory: str, settings: Settings) -> bool:
+    typed = pyxis.typed_name(directory, settings.pyxis.container_scope)
+    return any(fnmatch.fnmatchcase(typed, pattern) for pattern in settings.cleanup.keep)
+
+
+def plan(holdings: Holdings, settings: Settings, situation: Situation) -> Plan:
+    return _Planner(holdings, settings, situation).plan()
+
+
+class _Planner:
+    def __init__(self, holdings: Holdings, settings: Settings, situation: Situation) -> None:
+        self.holdings, self.settings, self.situation = holdings, settings, situation
+        self.rules, self.scope = settings.cleanup, settings.pyxis.container_scope
+        self.sweeping = situation.slurm is not None
+        self.dead = [
+            ownership.ended(record, holdings.items, self.scope, situation.uptime)
+            for record in holdings.records
+            if record.live and self._has_died(record) and not (record.foreign or holdings.problems)
+        ]
+        self.ended = [*self.dead, *(record for record in holdings.records if not record.live)]
+        self.running = [record for record in holdings.records if record.live and not self._has_died(record)]
+        recorded = {record.run.job for record in self.running}
+        listed = {job for job, uid in (situation.slurm or {}).items() if uid in (holdings.uid, None)}
+        self.unrecorded = sorted(listed - recorded)
+        self.live = recorded | listed
+        self.foreign = {record.run.job for record in holdings.records if record.foreign}
+        self.by_number: dict[str, list[Record]] = {}
+        for record in [*self.running, *self.ended]:
+            for number in {record.run.job, record.leader or record.run.job}:
+                self.by_number.setdefault(str(number), []).append(record)
+
+    def plan(self) -> Plan:
+        items = self.holdings.items
+        decisions = [self._decide(item) for item in items if item.kind not in ("overlay", "image")]
+        linked = {d.item.target for d in decisions if d.item.run and not d.remove}
+        decisions += [self._guard(self._overlay(item, linked)) for item in items if item.kind == "overlay"]
+        pins = {d.item.image: d.job for d in decisions if d.item.kind == "overlay" and not d.remove}
+        decisions += [self._guard(self._image(item, pins)) for item in items if item.kind == "image"]
+        staying = [d.item for d in decisions if d.item.kind == "container" and not d.remove]
+        spent = [record for record in self.ended if self._is_spent(record, staying)]
+        return Plan(decisions=decisions, dead=self.dead, spent=spent)
+
+    # Jobs
+
+    def _has_died(self, record: Record) -> bool:
+        run, situation = record.run, self.situation
+        if run.boot != situation.boot:
+            return True
+        # A job that started after Slurm was asked is younger than any minimum age.
+        return (
+            situation.slurm is not None
+            and situation.slurm.get(run.job, -1) not in (record.uid, None)
+            and run.job not in situation.stepping
+            and not record.preparing
+            and situation.uptime - run.started > self.rules.min_age * 1e6
+        )
+
+    def _is_live(self, job: int) -> bool:
+        return job in self.live or job in self.situation.stepping
+
+    def _is_spent(self, record: Record, staying: Sequence[Item]) -> bool:
+        if record.foreign or record.preparing or self.holdings.problems:
+            return False
+        if any(ownership.claim(record, container, self.scope) for container in staying):
+            return False
+        lately = self.situation.uptime - (record.ended or 0) <= self.rules.min_age * 1e6
+        second_epilog_may_come = record.run.boot == self.situation.boot and (lately or not self.sweeping)
+        return not (second_epilog_may_come and any(ownership.shields(record, c, self.scope) for c in staying))
+
+    def _with_job(self, item: Item, job: int, what: str) -> Decision:
+        """For something whose name or place proves which job it belongs to."""
+        if item.run and item.run.boot != self.situation.boot:
+            remove, reason = True, f"{what} job {job} before the node rebooted"
+        elif self._is_live(job) and not self._is_superseded(item):
+            remove, reason = False, f"{what} job {job}, which is live"
+        elif job in self.foreign:
+            remove, reason = False, f"{what} job {job}, which a newer release recorded"
+        elif any(record.run.job == job for record in self.ended):
+            remove, reason = True, f"{what} job {job}, which has ended"
+        elif self.sweeping and str(job) not in self.by_number:
+            remove, reason = True, f"{what} job {job}, which Slurm does not have on this node"
+        else:
+            remove, reason = False, f"{what} job {job}, which may be live"
+        return Decision(item=item, remove=remove, reason=reason, job=job, scope="job")
+
+    def _is_superseded(self, item: Item) -> bool:
+        """An earlier run's overlay that no container leads to is of no use to the live run."""
+        return item.kind == "overlay" and any(r.run == item.run for r in self.ended) and not self.sweeping
+
+    # Things
+
+    def _decide(self, item: Item) -> Decision:
+        ours = item.kind in ("trash", "staging")
+        if item.kind == "container":
+            decision, ours = self._container(item)
+        elif item.kind == "import":
+            decision = self._with_job(item, pyxis.import_file_job(item.name) or 0, "a temporary file of")
+        elif item.kind == "layer":
+            decision = self._layer(item)
+        elif ours:
+            left_by = "an unfinished removal" if item.kind == "trash" else "an unfinished unpacking"
+            decision = Decision(item=item, remove=True, reason=f"left by {left_by}")
+        else:
+            decision = Decision(item=item, remove=False, reason="made by hand with enroot; only reported")
+        return self._guard(decision, ours)
+
+    def _container(self, item: Item) -> tuple[Decision, bool]:
+        """The decision, and whether we made the container."""
+        if item.run:
+            decision, ours = self._with_job(item, item.run.job, "made for"), True
+            if item.run.boot != self.situation.boot:
+                return decision, ours
+        else:
+            decision, ours = self._directory(item)
+        if is_kept_by_name(item.name, self.settings):
+            kept = Decision(item=item, remove=False, reason="cleanup.keep holds its name", job=decision.job)
+            return kept.replace(scope="named", held=decision.remove and decision.scope == "job"), ours
+        return decision, ours
+
+    def _directory(self, item: Item) -> tuple[Decision, bool]:
+        related = [record for word in ownership.words(item.name) for record in self.by_number.get(word, ())]
+        claims = [
+            (record, ground) for record in related if (ground := ownership.claim(record, item, self.scope))
+        ]
+        for wanted, what in ((ownership.MADE, "made for"), (ownership.OWN_FORM, "Pyxis's own container of")):
+            if job := next((record.run.job for record, ground in claims if ground == wanted), None):
+                return self._with_job(item, job, what), wanted == ownership.MADE
+        if claims:
+            return self._numbered(item, [record for record, _ in claims]), False
+        if any(str(job) in ownership.words(item.name) for job in self.foreign):
+            return Decision(item=item, remove=False, reason="a newer release recorded its job"), False
+        if job := pyxis.unmistakable_job(item.name, self.scope):
+            return self._with_job(item, job, "Pyxis's own container of"), False
+        return self._named(item), False
+
+    def _numbered(self, item: Item, records: Sequence[Record]) -> Decision:
+        """A number proves little, so the container waits for every job that may have meant it."""
+        job = records[0].run.job
+        waits_for = {
+            *(record.run.job for record in records if self._is_live(record.run.job)),
+            *(o.run.job for o in self.running for r in records if ownership.may_have_used(o, r, item)),
+            *self.unrecorded,
+        }
+        decision = Decision(item=item, remove=not waits_for, reason="", job=job, scope="job")
+        if job in waits_for:
+            return decision.replace(reason=f"named after job {job}, which is live")
+        reason = f"named after job {job}, which has ended"
+        if waits_for:
+            return decision.replace(held=True, reason=f"{reason}; waits for the owner's job {min(waits_for)}")
+        return decision.replace(reason=reason)
+
+    def _named(self, item: Item) -> Decision:
+        kept = Decision(item=item, remove=False, reason="cleanup.named is keep", scope="named")
+        if self.rules.named == "keep":
+            return kept
+        if self.live:
+            return kept.replace(reason=f"the owner's job {min(self.live)} is live and may want it")
+        if item.uid == self.situation.deleted_owner:
+            return kept.replace(remove=True, reason="its owner's account is gone")
+        if self.rules.named == "idle":
+            return self._by_age(kept, self.rules.idle_after)
+        if self.sweeping or self.situation.all_recorded:
+            return kept.replace(remove=True, reason="the owner's last job on this node has ended")
+        return kept.replace(held=True, reason="no sweep has yet confirmed that every live job has a record")
+
+    def _layer(self, item: Item) -> Decision:
+        kept = Decision(item=item, remove=False, reason="an import is running")
+        # An import checks which layers are cached long before it opens them, and caches may be shared.
+        if self.situation.importing:
+            return kept
+        if self.live:
+            return kept.replace(reason=f"the owner's job {min(self.live)} is live and may want it")
+        return self._by_age(kept, self.rules.layers_idle_after)
+
+    def _overlay(self, item: Item, linked: set[str | None]) -> Decision:
+        assert item.run
+        decision = self._with_job(item, item.run.job, "the overlay of")
+        if decision.remove and item.target in linked and item.run.boot == self.situation.boot:
+            return decision.replace(remove=False, reason="its container stays")
+        return decision
+
+    def _image(self, item: Item, pins: dict[str | None, int | None]) -> Decision:
+        kept = Decision(item=item, remove=False, reason="")
+        if item.image in pins:
+            return kept.replace(reason=f"job {pins[item.image]} uses it")
+        return idle_image(item, self.settings, self.situation)
+
+    def _by_age(self, kept: Decision, limit: int) -> Decision:
+        return by_age(kept, limit, self.situation)
+
+    def _guard(self, decision: Decision, ours: bool = True) -> Decision:
+        """What stops a removal, whatever its ground."""
+        item, situation = decision.item, self.situation
+        if item.uid in situation.unknown_owners and item.kind != "other":
+            hint = f"uid {item.uid} cannot be looked up; `sweep --uid {item.uid}` removes it"
+            return (
+                decision.keep(hint).replace(held=True, due=None)
+                if not decision.job or decision.remove
+                else decision
+            )
+        if not (decision.remove or decision.spare):
+            return decision
+        # A time in the future counts as young only while it is near.
+        age = min(abs(situation.now - item.changed), abs(situation.now - item.last_use))
+        young = self.sweeping and item.kind != "trash" and age < self.rules.min_age
+        if situation.disabled:
+            obstacle = "enroot-lifecycle is disabled"
+        elif item.busy:
+            obstacle = item.busy
+        elif item.kind == "overlay" and self.holdings.problems:
+            obstacle = "its container could not be looked at"
+        elif young:
+            obstacle = "it is younger than cleanup.min_age"
+        elif self.rules.mode == "observe" and not ours:
+            obstacle = "observe mode: would remove it"
+        else:
+            return decision
+        if decision.remove:
+            return decision.keep(f"{decision.reason}; {obstacle}")
+        return decision.replace(
+            spare=False, reason=f"{decision.reason}; {item.busy}" if item.busy else decision.reason
+        )
+
+
+def by_age(kept: Decision, limit: int, situation: Situation) -> Decision:
+    if kept.item.uid == situation.deleted_owner:
+        return kept.replace(remove=True, reason="its owner's account is gone")
+    idle = max(0, situation.now - kept.item.last_use - situation.clock_step)
+    if idle >= limit and situation.slurm is not None:
+        return kept.replace(
+            remove=True, reason=f"unused for {duration(idle)}, and the limit is {duration(limit)}"
+        )
+    reason = f"unused for {duration(idle)}; goes after {duration(limit)}"
+    return kept.replace(spare=True, reason=reason, due=situation.now - idle + limit)
+
+
+def idle_image(item: Item, settings: Settings, situation: Situation) -> Decision:
+    """For an entry of the store that no overlay stands on."""
+    decision = Decision(item=item, remove=True, reason=item.broken)
+    if item.broken:
+        return decision
+    if item.in_ram and settings.store.budget is None:
+        return decision.replace(reason="the store is in RAM, and its last job has ended")
+    return by_age(decision.replace(remove=False), settings.store.idle_after, situation)

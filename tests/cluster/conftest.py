@@ -1,0 +1,21 @@
+from functools import partial
+
+import pytest
+
+from harness.product import deploy
+from lab.cluster import Lab
+from lab.images import busybox_tree, squash
+
+
+@pytest.fixture
+def cluster(product):
+    """Two nodes with the default hooks. Whatever the test does, both must end up idle."""
+    with Lab() as lab:
+        lab.deploy = partial(deploy, lab, product)
+        lab.deploy(cleanup={"min_age": "0s"})
+        lab.tree = busybox_tree(lab.shared / "tree")
+        lab.image = squash(lab.tree, lab.shared / "image.sqsh")
+        yield lab
+        lab.run(["scancel", "--partition=main"])
+        lab.wait_idle()
+        assert not [line for node in lab.nodes for line in lab.syslog(node) if "internal error" in line]

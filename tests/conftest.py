@@ -1,0 +1,36 @@
+"""The three tiers: unit (any user), node (root) and cluster (the lab)."""
+
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from harness.product import installed_product
+from lab.cluster import missing, pyxis_plugin
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def skip_unless_required(reason, variable):
+    if os.environ.get(variable) == "1":
+        pytest.fail(f"{reason}, and {variable}=1", pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.path.parent.name in ("node", "cluster") and (reason := missing()):
+        skip_unless_required(reason, "REQUIRE_TIERS")
+    if item.get_closest_marker("pyxis") and not pyxis_plugin():
+        skip_unless_required("enroot and Pyxis are not installed", "REQUIRE_PYXIS")
+    for marker in item.iter_markers("needs"):
+        if not shutil.which(marker.args[0]):
+            skip_unless_required(f"{marker.args[0]} is not installed", "REQUIRE_TIERS")
+
+
+@pytest.fixture(scope="session")
+def product():
+    with installed_product() as bin_directory:
+        yield bin_directory

@@ -1,0 +1,1 @@
+"""What the node tier, the cluster tier and the benchmarks share."""

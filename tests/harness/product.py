@@ -1,0 +1,80 @@
+"""The product as an admin gets it: built into a wheel, and installed outside the checkout."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+# Ordinary users must be able to run it, and the lab's nodes to see it.
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+@contextmanager
+def installed_product():
+    """Yields the `bin` directory of a throwaway virtual environment."""
+    with tempfile.TemporaryDirectory(prefix="enroot-lifecycle-", dir="/var/tmp") as directory:
+        venv = Path(directory)
+        venv.chmod(0o755)
+        subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
+        pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--quiet", CHECKOUT]
+        result = subprocess.run(pip, capture_output=True, text=True, umask=0o022)
+        assert result.returncode == 0, result.stderr
+        yield venv / "bin"
+
+
+def toml(sections):
+    def value(item):
+        if isinstance(item, dict):
+            return "{" + ", ".join(f"{key} = {value(inner)}" for key, inner in item.items()) + "}"
+        if isinstance(item, list):
+            return "[" + ", ".join(map(value, item)) + "]"
+        return json.dumps(str(item) if isinstance(item, Path) else item, ensure_ascii=False)
+
+    return "".join(
+        f"[{name}]\n" + "".join(f"{key} = {value(item)}\n" for key, item in keys.items() if item is not None)
+        for name, keys in sections.items()
+    )
+
+
+def deploy(lab, product, **sections):
+    """Render the hooks in the lab and put them in place."""
+    lab.path(None, "/run/cluster.toml").write_text(toml(sections))
+    lab.run([product / "enroot-lifecycle", "render", "--cluster", "/run/cluster.toml", "--out", "/"])
+    lab.run(["ln", "-sf", product / "enroot-lifecycle", "/usr/local/bin/"])
+
+
+def leftovers(lab, node):
+    """What is left of jobs on a node with the default paths; the store's entries outlive them."""
+    patterns = [
+        "enroot/user-*/*",
+        "enroot/.enroot-lifecycle-store/*/*/[!i]*",
+        "enroot-lifecycle/users/*/[0-9]*",
+    ]
+    found = [path.name for pattern in patterns for path in lab.path(node, "/var/lib").glob(pattern)]
+    return found + [
+        line for line in lab.run(["findmnt", "-rno", "TARGET"], node).stdout.split() if "/overlay." in line
+    ]
+
+
+def logged(lab, node, job, action):
+    log = lab.run(["enroot-lifecycle", "log", "--json", "--job", job], node).stdout
+    return [event for event in json.loads(log)["events"] if event["action"] == action]
+
+
+def start_job(lab, script, *options, **who):
+    """Submit a job that runs the script and then waits for `finish_job`."""
+    waiting = "touch ready-$SLURM_JOB_ID\nuntil [ -e finish-$SLURM_JOB_ID ]; do sleep 0.05; done\n"
+    job = lab.sbatch(f"set -e\n{script}\n{waiting}", *options, **who)
+    lab.until(
+        lambda: (lab.shared / f"ready-{job}").exists() or lab.state(job) == "FAILED", f"job {job} to start"
+    )
+    assert lab.state(job) == "RUNNING", lab.output(job)
+    return job
+
+
+def finish_job(lab, job):
+    (lab.shared / f"finish-{job}").touch()
+    assert lab.wait(job) == "COMPLETED", lab.output(job)

@@ -1,0 +1,265 @@
+"""One node without slurmd: real disks and users, and the rendered hooks run as Slurm runs them."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from enroot_lifecycle.cluster import file
+from enroot_lifecycle.node import events
+from enroot_lifecycle.node.mounts import MountTable
+from enroot_lifecycle.node.state import State
+from enroot_lifecycle.render import tree
+from harness.product import toml
+from harness.traced import Traced
+from lab import linux
+from lab.users import ANA
+
+PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+DISABLED = Path("/etc/enroot-lifecycle/disabled")
+
+
+def rights_of(user):
+    return {"user": user.uid, "group": user.gid, "extra_groups": list(user.groups)} if user else {}
+
+
+def run(*command, user=None, check=True, **options):
+    options = {"env": {"PATH": PATH}, "cwd": "/", "umask": 0o022, **rights_of(user), **options}
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace", **options
+    )
+    assert not (check and result.returncode), (
+        f"{command} exited {result.returncode}\n{result.stdout}{result.stderr}"
+    )
+    return result
+
+
+def snapshot(top, times=True):
+    """Everything about a tree that a change to it would show in."""
+    fields = "%P|%y|%m|%U|%G|%l" + ("|%T@|%C@|%i" if times else "")
+    listing = run(
+        "find", "-H", top, "-printf", fields, "-type", "f", "-printf", "|%n|%s|%T@", ",", "-printf", r"\n"
+    )
+    sums = run("find", ".", "-type", "f", "-exec", "cksum", "{}", "+", cwd=top)
+    return sorted(listing.stdout.splitlines() + sums.stdout.splitlines())
+
+
+class Site:
+    def __init__(self, squeue=None):
+        self.root = Path(tempfile.mkdtemp(prefix="site-", dir="/run"))
+        linux.mount_tmpfs(self.root)
+        self.disk = self.add_disk("disk")
+        self.state, self.images, self.bin = (self.root / name for name in ("state", "images", "bin"))
+        self.images.mkdir()
+        self.bin.mkdir()
+        self._squeue, self._processes, self._numbers, self._reboots = squeue, [], itertools.count(), 0
+        self.set_squeue(None)
+        self.sections = {
+            "paths": {
+                "runtime": f"{self.root}/run/user-$(id -u)",
+                "cache": f"{self.disk}/cache/user-$(id -u)",
+                "data": f"{self.disk}/data/user-$(id -u)",
+                "state": self.state,
+            },
+            "slurm": {"bin_dir": self.bin},
+            "pyxis": {"runtime_path": self.root / "pyxis"},
+            "cleanup": {"min_age": "0s"},
+        }
+        self.configure()
+
+    def close(self):
+        for process in self._processes:
+            if process.poll() is None:
+                process.kill()
+                process.communicate()
+        for _ in range(self._reboots):
+            linux.detach(BOOT_ID)
+        DISABLED.unlink(missing_ok=True)
+        linux.detach(self.root)
+        self.root.rmdir()
+
+    # Setting up
+
+    def add_disk(self, name, size="512M", *options):
+        point, backing = self.root / name, self.root / f"{name}.ext4"
+        point.mkdir()
+        run("mkfs.ext4", "-q", "-m0", "-b4096", "-O", "^has_journal", *options, backing, size)
+        run("mount", "-o", "loop", backing, point)
+        return point
+
+    def add_ram(self, name, options="size=256M"):
+        (point := self.root / name).mkdir()
+        run("mount", "-t", "tmpfs", "-o", f"mode=755,{options}", "tmpfs", point)
+        return point
+
+    def configure(self, **sections):
+        for name, keys in sections.items():
+            self.sections.setdefault(name, {}).update(keys)
+        self.cluster = self.root / "cluster.toml"
+        self.cluster.write_text(toml(self.sections))
+        loaded = file.load(str(self.cluster))
+        self.settings = loaded.settings
+        tree.write_tree(tree.render(loaded), self.root / "out")
+
+    def set_squeue(self, failure):
+        """The real squeue, or a shell command that fails in its place. Either way the calls are counted."""
+        real = f'exec {self._squeue} "$@"' if self._squeue else "exit 1"
+        (self.bin / "squeue").write_text(f"#!/bin/sh\necho >>{self.root}/calls\n{failure or real}\n")
+        (self.bin / "squeue").chmod(0o755)
+
+    def disable(self):
+        DISABLED.parent.mkdir(exist_ok=True)
+        DISABLED.touch()
+
+    def reboot(self):
+        """What a reboot does to us: the overlays are gone, and the boot id is new."""
+        for point in self.overlays():
+            linux.detach(point)
+        boot = self.root / f"boot-{next(self._numbers)}"
+        boot.write_text(Path("/proc/sys/kernel/random/uuid").read_text())
+        run("mount", "--no-canonicalize", "--bind", boot, BOOT_ID)
+        self._reboots += 1
+
+    # Running
+
+    def hook_path(self, hook):
+        return self.root / f"out/etc/slurm/{hook}.d/50-enroot-lifecycle"
+
+    def environment(self, job, user=ANA, comment=None, **more):
+        return {
+            "SLURM_JOB_ID": str(job),
+            "SLURM_JOB_UID": str(user.uid),
+            "SLURM_JOB_GID": str(user.gid),
+            "SLURM_JOB_USER": user.name,
+            "SLURM_JOB_WORK_DIR": str(self.images),
+            "SLURMD_NODENAME": "n1",
+            **({"SLURM_JOB_COMMENT": comment} if comment else {}),
+            **{name: str(value) for name, value in more.items()},
+        }
+
+    def start(self, hook, job, user=ANA, comment=None, **more):
+        environment = self.environment(job, user, comment, **more)
+        return self.spawn(self.hook_path(hook), env=environment, stderr=subprocess.STDOUT)
+
+    def wait(self, hook_process):
+        output = hook_process.communicate(timeout=120)[0]
+        assert (hook_process.returncode, output) == (0, "")
+
+    def prolog(self, *arguments, **more):
+        self.wait(self.start("prolog", *arguments, **more))
+
+    def epilog(self, *arguments, **more):
+        self.wait(self.start("epilog", *arguments, **more))
+
+    def trace(self, what, *arguments, **more):
+        address = self.root / f"tripwire-{next(self._numbers)}"
+        if what in ("prolog", "epilog"):
+            traced = Traced(address, [what, self.cluster], self.environment(*arguments, **more))
+        else:
+            traced = Traced(address, [what, *arguments, "--cluster", self.cluster])
+        self._processes.append(traced.process)
+        return traced
+
+    def spawn(self, *command, user=None, **options):
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": "/"}
+        self._processes.append(
+            subprocess.Popen(list(map(str, command)), **rights_of(user), **streams | options)
+        )
+        return self._processes[-1]
+
+    def hold(self, script, user=None):
+        """A shell that has run the script, and lives until `release`."""
+        process = self.spawn("bash", "-c", script, user=user)
+        process.stdin.write("echo ready\n")
+        process.stdin.flush()
+        assert process.stdout.readline() == "ready\n"
+        return process
+
+    def release(self, process):
+        process.communicate()
+
+    def cli(self, *arguments, check=True):
+        return run(
+            sys.executable, "-m", "enroot_lifecycle", *arguments, "--cluster", self.cluster, check=check
+        )
+
+    def sweep(self, *options, status=0):
+        result = self.cli("sweep", "--json", "--node", "n1", *options, check=False)
+        assert result.returncode == status, result.stdout + result.stderr
+        return json.loads(result.stdout)
+
+    def enroot(self, *arguments, user=ANA, **options):
+        paths = {
+            f"ENROOT_{key.upper()}_PATH": str(self.path(key, user)) for key in ("runtime", "cache", "data")
+        }
+        return run(
+            "enroot", *arguments, user=user, env={"PATH": PATH, "HOME": "/nonexistent", **paths}, **options
+        )
+
+    # Looking
+
+    def path(self, key, user=ANA):
+        return Path(getattr(self.settings.paths, key).format(uid=user.uid, gid=user.gid, user=user.name))
+
+    def data(self, user=ANA):
+        return self.path("data", user)
+
+    def names(self, user=ANA):
+        return sorted(os.listdir(self.data(user)))
+
+    def container(self, name, user=ANA, idle_days=None, megabytes=0):
+        """A container as a step would leave it."""
+        path = self.data(user) / name
+        (path / "etc").mkdir(parents=True)
+        (path / "etc/payload").write_bytes(b"x" * (megabytes << 20 or 1))
+        (path / ".lock").touch()
+        for each in (path.parent, path, *path.rglob("*")):
+            if each != path.parent or not each.stat().st_mode & 0o1000:
+                os.chown(each, user.uid, user.gid)
+        if idle_days is not None:
+            age(path / ".lock", idle_days)
+        return path
+
+    def store(self, user=ANA, kind=""):
+        from_settings = self.settings.paths.store or self.data(user).parent / ".enroot-lifecycle-store"
+        return sorted(Path(from_settings).glob(f"v1/{user.uid}/{kind}*"))
+
+    def overlays(self):
+        ours = (m.point for m in MountTable().mounts if m.kind in ("overlay", "squashfs"))
+        return [point for point in ours if point.startswith(f"{self.root}/") and "/overlay." in point]
+
+    def loop_devices(self):
+        backing = (path.read_text() for path in Path("/sys/block").glob("loop*/loop/backing_file"))
+        return [path for path in backing if path.startswith(f"{self.images}/")]
+
+    def records(self):
+        return sorted(
+            path.name for suffix in ("live", "ended") for path in self.state.glob(f"users/*/*.{suffix}")
+        )
+
+    def events(self, action=None, user=ANA):
+        found = events.read(State(str(self.state)), user.uid)
+        return [event for event in found if action in (None, event["action"])]
+
+    def reasons(self, action, user=ANA):
+        return " | ".join(event["reason"] for event in self.events(action, user))
+
+    def squeue_calls(self):
+        calls = self.root / "calls"
+        return len(calls.read_text()) if calls.exists() else 0
+
+    def leftovers(self, user=ANA):
+        """All that is there of jobs; the store's entries outlive them."""
+        stored = [path.name for path in self.store(user) if not path.name.startswith("image.")]
+        names = self.names(user) if self.data(user).exists() else []
+        unfinished = [path.name for path in self.state.rglob(".tmp.*")]
+        return names + stored + self.records() + self.overlays() + self.loop_devices() + unfinished
+
+
+def age(path, days):
+    moment = os.stat(path).st_mtime - days * 86400
+    os.utime(path, (moment, moment))

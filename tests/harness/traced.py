@@ -1,0 +1,79 @@
+"""The test's end of the tripwire: stop a real run at a known point, then let it go on or kill it."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+TRIPWIRE = Path(__file__).with_name("tripwire.py")
+
+
+class Traced:
+    def __init__(self, address, arguments, environment=None):
+        self.server = socket.socket(socket.AF_UNIX)
+        self.server.bind(str(address))
+        self.server.listen()
+        address.chmod(0o666)
+        self.waiting = None
+        self.process = subprocess.Popen(
+            [sys.executable, TRIPWIRE, address, *map(str, arguments)],
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self.exited = os.pidfd_open(self.process.pid)
+
+    def step(self):
+        """Let the waiting step happen. Returns the next one, or None at the end."""
+        if self.waiting:
+            self.waiting.close()
+        ready = select.select([self.server, self.exited], [], [], 60)[0]
+        assert ready, "the run neither went on nor ended"
+        if self.server not in ready:
+            self.waiting = None
+            return None
+        self.waiting = self.server.accept()[0]
+        with self.waiting.makefile() as lines:
+            return lines.readline()
+
+    def run_to(self, *words):
+        """Stop just before the first step whose description holds all the words."""
+        while (step := self.step()) is not None:
+            if all(word in step for word in words):
+                return self
+        raise AssertionError(f"the run ended without a step like {words}")
+
+    def finish(self):
+        while self.step() is not None:
+            pass
+        return self.close()
+
+    def kill(self):
+        """As Slurm does on a time-out: the whole process group."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        deaths = [fd for child in family if (fd := _pidfd(child.pid))]
+        os.killpg(self.process.pid, signal.SIGKILL)
+        for fd in deaths:
+            select.select([fd], [], [], 10)
+            os.close(fd)
+        self.close()
+
+    def close(self):
+        output = self.process.communicate()[0]
+        for opened in filter(None, (self.waiting, self.server)):
+            opened.close()
+        os.close(self.exited)
+        return output
+
+
+def _pidfd(pid):
+    try:
+        return os.pidfd_open(pid)
+    except ProcessLookupError:
+        return None

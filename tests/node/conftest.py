@@ -1,0 +1,75 @@
+import os
+from contextlib import closing
+
+import pytest
+
+from harness.controller import Controller
+from harness.site import Site, run, snapshot
+from lab import sandbox
+from lab.images import busybox_tree, squash
+from lab.syslog import Syslog
+from lab.users import ANA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_machine(tmp_path_factory):
+    os.umask(0o022)
+    sandbox.enter(tmp_path_factory.mktemp("sandbox"))
+
+
+@pytest.fixture(scope="session")
+def controller(private_machine):
+    with Controller() as running:
+        yield running
+
+
+@pytest.fixture
+def slurm(controller):
+    yield controller
+    controller.end_all()
+
+
+@pytest.fixture
+def syslog():
+    with closing(Syslog("/dev/log")) as listening:
+        yield listening
+
+
+@pytest.fixture
+def site(controller):
+    with closing(Site(controller.squeue)) as made:
+        yield made
+        bugs = [
+            line
+            for log in made.state.glob("users/*/events*")
+            for line in log.open()
+            if "internal error" in line
+        ]
+        assert not bugs
+
+
+@pytest.fixture(scope="session")
+def rootfs(tmp_path_factory):
+    tree = busybox_tree(tmp_path_factory.mktemp("image") / "tree")
+    (tree / "etc/release").write_text("one\n")
+    os.link(tree / "etc/release", tree / "etc/release-twin")
+    return tree
+
+
+@pytest.fixture
+def image(site, rootfs):
+    return squash(rootfs, site.images / "image.sqsh", "-noI", "-noD", "-noF")
+
+
+@pytest.fixture
+def canary(site):
+    """A tree of the user's, outside all that we may touch. It must come out of the test unchanged."""
+    tree = site.disk / "canary"
+    (tree / "pyxis_7.0/locked").mkdir(parents=True)
+    (tree / "file").write_text("precious")
+    (tree / "file").chmod(0o400)
+    (tree / "pyxis_7.0/locked").chmod(0o500)
+    run("chown", "-R", f"{ANA.uid}:{ANA.gid}", tree)
+    before = snapshot(tree, times=False)
+    yield tree
+    assert snapshot(tree, times=False) == before

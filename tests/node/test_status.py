@@ -1,0 +1,65 @@
+"""`status`."""
+
+import json
+
+import pytest
+
+from harness.site import run, snapshot
+from lab.users import ANA, BEN
+
+
+@pytest.fixture
+def busy_node(site, image):
+    site.configure(paths={"store": site.add_ram("ram") / "store"})
+    site.prolog(7, comment=f"enroot:main={image}")
+    run("fallocate", "-l", "3M", site.data() / "pyxis_main_7/written", user=ANA)
+    site.container("pyxis_mine", BEN, idle_days=2, megabytes=5)
+    site.container("pyxis_old", BEN, idle_days=9)
+
+
+def test_each_thing_has_its_owner_job_kind_size_and_fate(site, busy_node):
+    before = snapshot(site.disk), snapshot(site.state)
+    status = json.loads(site.cli("status", "--json").stdout)
+    rows = [
+        (i["owner"], i["job"], i["kind"], i["scope"], i["bytes"] >> 20, i["goes"]) for i in status["items"]
+    ]
+    assert rows == [
+        ("ana", 7, "container", "job", 3, False),
+        ("ana", None, "image", None, 1, False),
+        ("ben", None, "container", "named", 5, False),
+        ("ben", None, "container", "named", 0, True),
+    ]
+    assert [item["reason"] for item in status["items"][:3]] == [
+        "made for job 7, which is live",
+        "job 7 uses it",
+        "unused for 2d; goes after 7d",
+    ]
+    assert round(status["items"][2]["due"] - status["items"][2]["last_use"]) == 7 * 86400
+    totals = {(disk["mount"], disk["ram"], disk["held_bytes"] >> 20) for disk in status["filesystems"]}
+    assert totals == {(str(site.disk), False, 5), (str(site.root / "ram"), True, status["ram_bytes"] >> 20)}
+    assert status["ram_bytes"] >> 20 == 4
+    assert (site.squeue_calls(), snapshot(site.disk), snapshot(site.state)) == (0, *before)
+
+
+def test_the_table_and_the_one_line_summary(site, busy_node):
+    table = site.cli("status").stdout
+    assert "tmpfs (RAM)" in table and "goes at the next sweep: unused for 9d" in table
+    [summary] = site.cli("status", "--summary").stdout.splitlines()
+    assert summary.startswith("containers 3, images 1, held 9.") and summary.endswith("last good sweep never")
+
+
+@pytest.mark.parametrize(("user", "kinds"), [(ANA, ["container", "image"]), (BEN, ["container"] * 2)])
+def test_users_see_their_own(site, busy_node, product, user, kinds):
+    command = [product / "enroot-lifecycle", "status", "--cluster", site.cluster]
+    everyones = json.loads(run(*command, "--json").stdout)["items"]
+    own = json.loads(run(*command, "--json", user=user).stdout)["items"]
+    assert [item["kind"] for item in own] == kinds
+    assert [(i["path"], i["reason"]) for i in own] == [
+        (i["path"], i["reason"]) for i in everyones if i["uid"] == user.uid
+    ]
+    assert user.name in run(*command, user=user).stdout
+
+
+def test_only_root_sweeps(site, busy_node, product):
+    result = run(product / "enroot-lifecycle", "sweep", "--cluster", site.cluster, user=ANA, check=False)
+    assert (result.returncode, result.stderr.splitlines()[0]) == (1, "enroot-lifecycle: only root can sweep")

@@ -1,0 +1,108 @@
+"""Trusted images: mounted by the kernel, or else sent to the store."""
+
+import os
+import shutil
+
+import pytest
+
+from harness.site import run
+from lab import linux
+from lab.images import squash
+from lab.users import ANA, BEN
+
+
+@pytest.fixture(autouse=True)
+def trusting(site):
+    site.configure(precreate={"trusted_image_dirs": [site.images]})
+
+
+@pytest.fixture
+def tree(site, rootfs):
+    return shutil.copytree(rootfs, site.root / "tree", symlinks=True)
+
+
+def test_one_mount_serves_every_user_and_goes_with_the_last_job(site, image):
+    site.configure(precreate={"cold": False})
+    for job, user in ((1, ANA), (2, BEN)):
+        site.prolog(job, user, f"enroot:main={image}")
+        made = site.data(user) / f"pyxis_main_{job}"
+        assert run("find", "-H", made, "!", "(", "-uid", user.uid, "-gid", user.gid, ")").stdout == ""
+        run("sh", "-ec", f"echo {user.name} >>etc/release; mv bin sbin", user=user, cwd=made)
+        assert (made / "etc/release-twin").read_text() == f"one\n{user.name}\n"
+        assert (site.events("made", user)[0]["strategy"], site.store(user, "image.")) == ("trusted", [])
+    site.epilog(1)
+    assert len(site.loop_devices()) == 1
+    site.epilog(2, BEN)
+    assert site.leftovers() == site.leftovers(BEN) == []
+
+
+def test_a_large_file_at_the_top_is_not_copied(site, tree):
+    (tree / "model").write_bytes(b"x" * (20 << 20))
+    site.prolog(1, comment=f"enroot:main={squash(tree, site.images / 'x.sqsh')}")
+    assert (site.data() / "pyxis_main_1/model").read_bytes() == b"x" * (20 << 20)
+    assert int(run("du", "-sk", site.store()[0] / "private").stdout.split()[0]) < 1024
+
+
+def test_an_image_replaced_by_a_rename_leaves_running_jobs_the_old_one(site, image, tree):
+    site.prolog(1, comment=f"enroot:main={image}")
+    (tree / "etc/release").write_text("two\n")
+    squash(tree, site.images / "new").rename(image)
+    site.prolog(2, comment=f"enroot:main={image}")
+    assert [(site.data() / f"pyxis_main_{job}/etc/release").read_text() for job in (1, 2)] == [
+        "one\n",
+        "two\n",
+    ]
+
+
+def test_the_user_must_be_able_to_read_it(site, image):
+    image.chmod(0o600)
+    site.prolog(1, comment=f"enroot:main={image}")
+    assert (site.names(), site.loop_devices()) == ([], [])
+
+
+def assert_went_to_the_store(site, image, cause):
+    site.prolog(1, comment=f"enroot:main={image}")
+    [made] = site.events("made")
+    assert (made["strategy"], site.loop_devices(), len(site.store())) == ("store", [], 2)
+    assert cause in made["reason"]
+
+
+@pytest.mark.parametrize(
+    "loosen",
+    [
+        lambda image: os.chown(image, BEN.uid, 0),
+        lambda image: image.chmod(0o664),
+        lambda image: image.parent.chmod(0o1777),
+        lambda image: os.chown(image.parent, BEN.uid, 0),
+        lambda image: run("setfacl", "-m", "u:ben:w", image),
+    ],
+)
+def test_an_image_that_a_user_could_change(site, image, loosen):
+    loosen(image)
+    assert_went_to_the_store(site, image, "someone other than root can change it")
+
+
+def test_a_link_out_of_the_trusted_directory(site, image):
+    image.symlink_to(shutil.move(image, site.disk / "outside.sqsh"))
+    assert_went_to_the_store(site, image, "outside.sqsh, unpacked")
+
+
+@pytest.mark.parametrize("owner", [["etc/release"], ["-R", "."]])
+def test_an_image_with_owners_other_than_root(site, tree, owner):
+    run("chown", "-h", "33:33", *owner, cwd=tree)
+    assert_went_to_the_store(
+        site, squash(tree, site.images / "x.sqsh", all_root=False), "files that are not root's"
+    )
+
+
+def test_an_image_with_read_only_directories(site, tree):
+    (tree / "bin").chmod(0o555)
+    assert_went_to_the_store(site, squash(tree, site.images / "x.sqsh"), "read-only directories")
+
+
+def test_a_kernel_that_cannot(site, image):
+    run("mount", "--bind", "/dev/null", "/dev/loop-control")
+    try:
+        assert_went_to_the_store(site, image, "not mounted as a trusted image")
+    finally:
+        linux.detach("/dev/loop-control")
