@@ -86,7 +86,7 @@ def test_a_job_with_a_bad_request_runs(cluster, comment):
 
 
 def test_a_requeued_job_gets_a_new_container(cluster):
-    script = f"mkdir {DATA}/pyxis_$SLURM_JOB_ID.4294967291 {DATA}/pyxis_main_$SLURM_JOB_ID/run"
+    script = f"mkdir {DATA}/pyxis_$SLURM_JOB_ID.4294967291 {DATA}/pyxis_main_$SLURM_JOB_ID/new"
     job = start_job(cluster, script, "-wn1", REQUEST)
     # The first run's epilog is lost.
     epilog = cluster.path(None, "/etc/slurm/epilog.d/50-enroot-lifecycle")

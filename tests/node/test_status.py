@@ -45,7 +45,9 @@ def test_the_table_and_the_one_line_summary(site, busy_node):
     table = site.cli("status").stdout
     assert "tmpfs (RAM)" in table and "goes at the next sweep: unused for 9d" in table
     [summary] = site.cli("status", "--summary").stdout.splitlines()
-    assert summary.startswith("containers 3, images 1, held 9.") and summary.endswith("last good sweep never")
+    assert summary.startswith(
+        "containers 3, images 1, held 10 MiB, in RAM 5 MiB, to go 1,"
+    ) and summary.endswith("last good sweep never")
 
 
 @pytest.mark.parametrize(("user", "kinds"), [(ANA, ["container", "image"]), (BEN, ["container"] * 2)])

@@ -8,8 +8,14 @@ import click
 from enroot_lifecycle.cli.common import complain
 from enroot_lifecycle.errors import BadInput, Failure, explain
 
-# Each is a function of the same name, in a module that is imported only when it is needed.
-COMMANDS = {"log": "log", "render": "render", "status": "status", "sweep": "sweep", "warm": "warm"}
+# Each is a function in a module of the same name, which is imported only when it is needed.
+COMMANDS = (
+    "log",
+    "render",
+    "status",
+    "sweep",
+    "warm",
+)
 
 
 class Commands(click.Group):
@@ -19,9 +25,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"{__package__}.{COMMANDS[cmd_name]}"), cmd_name
-        )
+        command: click.Command = getattr(importlib.import_module(f"{__package__}.{cmd_name}"), cmd_name)
         return command
 
 

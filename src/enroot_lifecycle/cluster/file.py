@@ -87,8 +87,16 @@ KEYS: Mapping[str, Readers] = {
         "container_scope": values.one_of("global", "job"),
         "runtime_path": values.word_path,
         "plugin": values.word_path,
+        "importer": values.boolean,
     },
-    "hooks": {"python": values.plain_path},
+    "enroot": {"program": values.plain_path, "wrapper": values.boolean},
+    "hooks": {"python": values.plain_path, "drain_on_node_fault": values.boolean},
+    "images": {
+        "cache": values.personal_directory,
+        "budget": values.size,
+        "max_age": values.duration,
+        "prolog_imports": values.boolean,
+    },
     "precreate": {
         "strategy": values.one_of("auto", "overlay", "extract"),
         "trusted_image_dirs": values.list_of(values.plain_path),
@@ -110,7 +118,12 @@ KEYS: Mapping[str, Readers] = {
         "layers_idle_after": values.duration,
         "layers_budget": values.size,
     },
-    "sweep": {"interval": values.interval, "timeout": values.timeout, "metrics_file": values.plain_path},
+    "sweep": {
+        "scheduler": values.one_of("cron", "systemd"),
+        "interval": values.interval,
+        "timeout": values.timeout,
+        "metrics_file": values.plain_path,
+    },
 }
 
 

@@ -40,10 +40,24 @@ class Pyxis(Value):
     container_scope: str = "global"
     runtime_path: str = "/run/pyxis"
     plugin: str = "/usr/local/lib/slurm/spank_pyxis.so"
+    importer: bool = False
+
+
+class Enroot(Value):
+    program: str | None = None
+    wrapper: bool = False
+
+
+class Images(Value):
+    cache: str | None = None
+    budget: int | float = 100 << 30
+    max_age: int = 86400
+    prolog_imports: bool = True
 
 
 class Hooks(Value):
     python: str | None = None
+    drain_on_node_fault: bool = False
 
 
 class Precreate(Value):
@@ -74,6 +88,7 @@ class Cleanup(Value):
 
 
 class Sweep(Value):
+    scheduler: str = "cron"
     interval: int = 900
     timeout: int = 600
     metrics_file: str | None = None
@@ -83,7 +98,9 @@ class Settings(Value):
     paths: Paths = Paths()
     slurm: Slurm = Slurm()
     pyxis: Pyxis = Pyxis()
+    enroot: Enroot = Enroot()
     hooks: Hooks = Hooks()
+    images: Images = Images()
     precreate: Precreate = Precreate()
     store: Store = Store()
     cleanup: Cleanup = Cleanup()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from enroot_lifecycle.cluster.spelling import normalise, read_path, require_own_directory
+from enroot_lifecycle.cluster.template import is_personal
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.text import SECONDS
 
@@ -124,6 +125,12 @@ def enroot_path(value: object) -> str:
 
 def enroot_directory(value: object) -> str:
     return require_own_directory(enroot_path(value))
+
+
+def personal_directory(value: object) -> str:
+    if not is_personal(path := enroot_directory(value)):
+        raise BadInput("each user needs a directory of their own", "put $(id -u), $USER or $HOME in its path")
+    return path
 
 
 def our_directory(value: object) -> str:
