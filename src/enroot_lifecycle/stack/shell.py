@@ -1,0 +1,190 @@
+"""Splits shell text into simple commands and their words. It runs nothing, and follows no control flow."""
+
+import re
+from dataclasses import dataclass
+
+from enroot_lifecycle.errors import BadInput
+
+MAX_NESTING = 40
+KEYWORDS = frozenset(
+    ["!", "{", "}", "do", "done", "elif", "else", "fi", "if", "then", "time", "until", "while"]
+)
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=", re.ASCII)
+GAP = re.compile(r"(?:[ \t]|\\\n)+|#.*")
+REDIRECTION = re.compile(r"(?:\d{0,4}|&)(<<<|<<-?|>>|[<>]&|>\||<>|[<>])(?!\()")
+ARITHMETIC = re.compile(r"\(\([^\n]{0,400}?\)\)")
+PLAIN = re.compile(r"""[^ \t\n;&|()<>'"\\$`]+""")
+PLAIN_IN_QUOTES = re.compile(r'[^"\\$`]+')
+SINGLE_QUOTED = re.compile(r"'([^']*)'")
+FLAT_EXPANSION = re.compile(r"\$(?:[A-Za-z_]\w*|[\d@*#?$!-])|`(?:\\.|[^`\\])*`", re.ASCII | re.DOTALL)
+C_STRING = re.compile(r"\$'(?:\\.|[^'\\])*'", re.DOTALL)
+TILDE = re.compile(r"~(?=/)")
+
+
+class Expansion(str):
+    """A piece of a word that the shell replaces, as it is written: $X, ${X}, $(...) or `...`."""
+
+    @property
+    def variable(self) -> str | None:
+        match = re.fullmatch(r"\$(\w+)|\$\{(\w+)(?::?\?[^}]*)?\}", self)
+        return (match[1] or match[2]) if match else None
+
+    @property
+    def script(self) -> str | None:
+        if self.startswith("`"):
+            return self[1:-1]
+        return self[2:-1] if self.startswith(("$(", "<(", ">(")) and not self.startswith("$((") else None
+
+
+@dataclass(frozen=True)
+class Word:
+    pieces: tuple[str, ...]  # without their quotes
+    line: int
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def expansions(self) -> list[Expansion]:
+        return [piece for piece in self.pieces if isinstance(piece, Expansion)]
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[Word]
+    ending: str  # the operator or newline after it
+    outputs: list[Word]  # the files that it writes by redirection
+
+    @property
+    def plain_words(self) -> list[Word]:
+        """Without the `if`, `do` and the like that may stand before a command."""
+        start = next((at for at, word in enumerate(self.words) if word.text not in KEYWORDS), len(self.words))
+        return self.words[start:]
+
+
+class Unreadable(BadInput):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(cause, "check the quotes and brackets from this line on")
+        self.line = line
+
+
+def commands(text: str) -> list[Command]:
+    return _Reader(text).commands(0)
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.at = 0
+        self._counted, self._line = 0, 1
+
+    def line(self) -> int:
+        self._line += self.text.count("\n", self._counted, self.at)
+        self._counted = self.at
+        return self._line
+
+    def peek(self) -> str:
+        return self.text[self.at : self.at + 1]
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if match := pattern.match(self.text, self.at):
+            self.at = match.end()
+        return match
+
+    def commands(self, depth: int) -> list[Command]:
+        """At a depth, up to the bracket that closes the substitution."""
+        found: list[Command] = []
+        words: list[Word] = []
+        outputs: list[Word] = []
+        here_documents: list[str] = []
+        first_line, brackets, cases = self.line(), 0, 0
+        while True:
+            if self.take(GAP) or self.take(ARITHMETIC):
+                continue
+            if redirection := self.take(REDIRECTION):
+                self.take(GAP)
+                target = self.word(depth)
+                if redirection[1] in ("<<", "<<-"):
+                    here_documents.append(target.text)
+                elif redirection[1] in (">", ">>", ">|"):
+                    outputs.append(target)
+                continue
+            char = self.peek()
+            if char not in "\n;&|()":
+                words.append(self.word(depth))
+                if len(words) == 1:
+                    cases += {"case": 1, "esac": -1}.get(words[0].text, 0)
+                continue
+            ending = char * 2 if char in ("&", "|") and self.text.startswith(char * 2, self.at) else char
+            self.at += len(ending)
+            if words or outputs:
+                found.append(Command(words, ending, outputs))
+            words, outputs = [], []
+            if char == "\n":
+                while here_documents:
+                    end = re.compile(rf"^\t*{re.escape(here_documents.pop(0))}$", re.MULTILINE)
+                    match = end.search(self.text, self.at)
+                    self.at = match.end() if match else len(self.text)
+            elif char == "(":
+                brackets += 1
+            elif char == ")" and brackets:
+                brackets -= 1
+            elif char == ")" and depth and not cases:
+                return found
+            elif not char:
+                if depth:
+                    raise Unreadable(first_line, "a bracket is never closed")
+                return found
+
+    def word(self, depth: int) -> Word:
+        line = self.line()
+        pieces: list[str] = [Expansion("${HOME}")] if self.take(TILDE) else []
+        quoted = False
+        while True:
+            char = self.peek()
+            if plain := self.take(PLAIN_IN_QUOTES if quoted else PLAIN):
+                pieces.append(plain[0])
+            elif char == '"':
+                quoted = not quoted
+                self.at += 1
+            elif char == "\\":
+                escaped = self.text[self.at + 1 : self.at + 2]
+                self.at += 1 + len(escaped)
+                if escaped != "\n":
+                    pieces.append("\\" + escaped if quoted and escaped not in '$`"\\' else escaped)
+            elif single := self.take(SINGLE_QUOTED):
+                pieces.append(single[1])
+            elif expansion := self.expansion(depth, quoted):
+                pieces.append(expansion)
+            elif char == "$":
+                pieces.append(char)
+                self.at += 1
+            elif quoted or char in ("'", "`"):
+                raise Unreadable(line, "a quote is never closed")
+            else:
+                return Word(tuple(pieces), line)
+
+    def expansion(self, depth: int, quoted: bool) -> Expansion | None:
+        start, line = self.at, self.line()
+        if depth > MAX_NESTING:
+            raise Unreadable(line, f"expansions nest more than {MAX_NESTING} deep")
+        if self.text.startswith("$((", start) and ARITHMETIC.match(self.text, start + 1):
+            self.skip_brackets("(", ")", line)
+        elif self.text.startswith(("$(", "<(", ">("), start):
+            self.at += 2
+            self.commands(depth + 1)
+        elif self.text.startswith("${", start):
+            self.skip_brackets("{", "}", line)
+        elif not self.take(FLAT_EXPANSION) and (quoted or not self.take(C_STRING)):
+            return None
+        return Expansion(self.text[start : self.at])
+
+    def skip_brackets(self, opening: str, closing: str, line: int) -> None:
+        level = 0
+        for match in re.compile(rf"\\.|[{opening}{closing}]").finditer(self.text, self.at):
+            level += {opening: 1, closing: -1}.get(match[0], 0)
+            if not level:
+                self.at = match.end()
+                return
+        raise Unreadable(line, "a bracket is never closed")
