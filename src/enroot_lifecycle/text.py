@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -35,3 +37,14 @@ def size(count: float) -> str:
 def is_number(text: str) -> bool:
     """Whether this is an id as Slurm and the kernel print one."""
     return text.isascii() and text.isdigit() and len(text) <= 10 and (text == "0" or text[0] != "0")
+
+
+def redact(text: str) -> str:
+    """Without the passwords and tokens that references, URLs and headers may hold."""
+    text = (
+        re.sub(r"(?<![^\s/='\"])([^\s/@:='\"]+):[^\s/]+@(?!sha256:)", r"\1:***@", text)
+        if "@" in text
+        else text
+    )
+    text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text) if "?" in text else text
+    return re.sub(r"\b(Bearer|Basic) \S+", r"\1 ***", text) if "B" in text else text

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 
 from harness.product import deploy
+from harness.registry import Registry
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 
@@ -19,3 +20,8 @@ def cluster(product):
         lab.run(["scancel", "--partition=main"])
         lab.wait_idle()
         assert not [line for node in lab.nodes for line in lab.syslog(node) if "internal error" in line]
+
+
+@pytest.fixture
+def registry(cluster):
+    return Registry(cluster)

@@ -6,13 +6,20 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+from enroot_lifecycle.cleanup.node import Node
+from enroot_lifecycle.cleanup.sweep import sweep
 from enroot_lifecycle.cluster import file
+from enroot_lifecycle.hooks.epilog import epilog
+from enroot_lifecycle.hooks.prolog import prolog
 from enroot_lifecycle.node import events
 from enroot_lifecycle.node.mounts import MountTable
 from enroot_lifecycle.node.state import State
 from enroot_lifecycle.render import tree
+from enroot_lifecycle.stack.job import read_job
+from enroot_lifecycle.stack.squeue import live_jobs
 from harness.product import toml
 from harness.traced import Traced
 from lab import linux
@@ -57,6 +64,7 @@ class Site:
         self.images.mkdir()
         self.bin.mkdir()
         self._squeue, self._processes, self._numbers, self._reboots = squeue, [], itertools.count(), 0
+        self._traces = []
         self.set_squeue(None)
         self.sections = {
             "paths": {
@@ -72,6 +80,9 @@ class Site:
         self.configure()
 
     def close(self):
+        for traced in self._traces:
+            if traced.process.is_alive():
+                traced.kill()
         for process in self._processes:
             if process.poll() is None:
                 process.kill()
@@ -155,13 +166,27 @@ class Site:
     def epilog(self, *arguments, **more):
         self.wait(self.start("epilog", *arguments, **more))
 
+    def call(self, hook, *arguments, **more):
+        """The hook's code in this process, for tests that run it hundreds of times."""
+        environment = self.environment(*arguments, **more)
+        if hook == "prolog":
+            prolog(self.settings, read_job(environment), environment, events.Journal(hook))
+        else:
+            epilog(self.settings, read_job(environment), events.Journal(hook))
+
+    def call_sweep(self, ask=None, dry_run=False):
+        node = Node(self.settings, events.Journal("sweep"), create=not dry_run)
+        report = sweep(node, ask or partial(live_jobs, self.settings.slurm, "n1"), dry_run)
+        assert not report.failed
+        return report
+
     def trace(self, what, *arguments, **more):
         address = self.root / f"tripwire-{next(self._numbers)}"
         if what in ("prolog", "epilog"):
             traced = Traced(address, [what, self.cluster], self.environment(*arguments, **more))
         else:
             traced = Traced(address, [what, *arguments, "--cluster", self.cluster])
-        self._processes.append(traced.process)
+        self._traces.append(traced)
         return traced
 
     def spawn(self, *command, user=None, **options):

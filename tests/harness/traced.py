@@ -1,16 +1,14 @@
 """The test's end of the tripwire: stop a real run at a known point, then let it go on or kill it."""
 
+import multiprocessing
 import os
 import select
 import signal
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 
-TRIPWIRE = Path(__file__).with_name("tripwire.py")
+from harness import tripwire
 
 
 class Traced:
@@ -20,13 +18,10 @@ class Traced:
         self.server.listen()
         address.chmod(0o666)
         self.waiting = None
-        self.process = subprocess.Popen(
-            [sys.executable, TRIPWIRE, address, *map(str, arguments)],
-            env=environment,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
+        self.process = multiprocessing.get_context("fork").Process(
+            target=tripwire.run, args=(str(address), list(map(str, arguments)), environment)
         )
+        self.process.start()
         self.exited = os.pidfd_open(self.process.pid)
 
     def step(self):
@@ -52,7 +47,7 @@ class Traced:
     def finish(self):
         while self.step() is not None:
             pass
-        return self.close()
+        self.close()
 
     def kill(self):
         """As Slurm does on a time-out: the whole process group."""
@@ -65,11 +60,10 @@ class Traced:
         self.close()
 
     def close(self):
-        output = self.process.communicate()[0]
+        self.process.join()
         for opened in filter(None, (self.waiting, self.server)):
             opened.close()
         os.close(self.exited)
-        return output
 
 
 def _pidfd(pid):

@@ -1,45 +1,51 @@
-"""Runs a hook or a command, and waits for leave before each step that changes anything.
+"""Runs a hook or a command in a child, which waits for leave before each step that changes anything."""
 
-Usage: tripwire.py SOCKET prolog|epilog CLUSTER_FILE, or tripwire.py SOCKET COMMAND...
-"""
-
+import io
 import os
 import socket
 import sys
 
+import enroot_lifecycle.cli.sweep
+import enroot_lifecycle.images.precreate  # noqa: F401 (imported once, and not again in every child)
 from enroot_lifecycle.cli.main import main as command
 from enroot_lifecycle.cluster.file import load
 from enroot_lifecycle.hooks.main import main as hook
 from enroot_lifecycle.node import syscalls
 
 CHANGES = {"os.chmod", "os.chown", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"}
-address = sys.argv.pop(1)
 
 
-def wait_for_leave(step):
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(address)
-        connection.sendall(ascii(step).encode() + b"\n")
-        connection.recv(1)
+def run(address, arguments, environment):
+    def wait_for_leave(step):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(address)
+            connection.sendall(ascii(step).encode() + b"\n")
+            connection.recv(1)
 
+    def on_event(event, details):
+        if event in CHANGES or event == "subprocess.Popen":
+            wait_for_leave((event, *details[:2]))
+        elif event == "open" and details[2] & os.O_CREAT and isinstance(details[0], str):
+            wait_for_leave(("create", details[0]))
 
-def on_event(event, arguments):
-    if event in CHANGES or event == "subprocess.Popen":
-        wait_for_leave((event, *arguments[:2]))
-    elif event == "open" and arguments[2] & os.O_CREAT and isinstance(arguments[0], str):
-        wait_for_leave(("create", arguments[0]))
+    def call(function, *details, real=syscalls._call, **options):
+        if function != "prctl":
+            wait_for_leave((function, *details))
+        return real(function, *details, **options)
 
-
-def call(function, *arguments, real=syscalls._call, **options):
-    if function != "prctl":
-        wait_for_leave((function, *arguments))
-    return real(function, *arguments, **options)
-
-
-syscalls._call = call
-sys.dont_write_bytecode = True
-sys.addaudithook(on_event)
-if sys.argv[1] in ("prolog", "epilog"):
-    hook(sys.argv[1], load(sys.argv[2]).settings.to_json())
-else:
-    command()
+    os.setsid()
+    # A copy of another traced run's connection would keep that run waiting.
+    os.closerange(3, 4096)
+    sys.stdout = sys.stderr = io.StringIO()
+    os.environ.update(environment or {})
+    syscalls._call = call
+    sys.dont_write_bytecode = True
+    sys.addaudithook(on_event)
+    try:
+        if arguments[0] in ("prolog", "epilog"):
+            hook(arguments[0], load(arguments[1]).settings.to_json())
+        else:
+            sys.argv[1:] = arguments
+            command()
+    finally:
+        os._exit(0)

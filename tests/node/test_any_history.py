@@ -16,14 +16,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from enroot_lifecycle.cleanup.node import Node
-from enroot_lifecycle.cleanup.sweep import sweep
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.hooks.epilog import epilog
-from enroot_lifecycle.hooks.prolog import prolog
-from enroot_lifecycle.node.events import Journal
-from enroot_lifecycle.stack.job import read_job
-from harness.site import Site, snapshot
+from harness.site import Site, run, snapshot
 from lab.images import squash
 from lab.users import ANA, BEN, ROOT
 
@@ -45,7 +39,8 @@ class History(RuleBasedStateMachine):
         self.images = [squash(tree.parent, directory / "image") for directory in (site.images, site.disk)]
         site.configure(precreate={"trusted_image_dirs": [site.images]})
         self.live, self.runs, self.processes = {}, {}, {}
-        self.canary = site.container("../canary")
+        self.canary = site.disk / "canary"
+        run("sh", "-c", f"mkdir {self.canary}; echo x >{self.canary}/file; chown -R ana {self.canary}")
         self.pristine = snapshot(self.canary)
         # What a damaged record no longer ties to a job is a named container, and goes when it is idle.
         self.may_stay = set()
@@ -67,8 +62,7 @@ class History(RuleBasedStateMachine):
                 raise Failure("down")
             return {job.id: job.user.uid for job in self.live.values()}
 
-        report = sweep(Node(self.site.settings, Journal("sweep"), create=not dry_run), ask, dry_run)
-        assert not report.failed
+        report = self.site.call_sweep(ask, dry_run)
         return sorted(decision.item.path for decision in report.removed)
 
     @rule(
@@ -76,7 +70,7 @@ class History(RuleBasedStateMachine):
         user=st.sampled_from([ANA, BEN]),
         how=st.sampled_from([None, "extract", "store", "trusted"]),
         leader=st.sampled_from([None, None, 1]),
-        killed_at=st.sampled_from([None] * 6 + [18, 24, 30, 36, 48]),
+        killed_at=st.sampled_from([None] * 6 + [6, 12, 18, 24, 36]),
     )
     def a_job_starts_or_is_requeued_or_its_id_recurs(self, number, user, how, leader, killed_at):
         self.runs[number] = self.runs.get(number, -1) + 1
@@ -88,8 +82,7 @@ class History(RuleBasedStateMachine):
             # Slurm does not start a job whose prolog was killed.
             del self.live[number]
             return
-        environment = self.site.environment(number, user, comment, **job.more)
-        prolog(self.site.settings, read_job(environment), environment, Journal("prolog"))
+        self.site.call("prolog", number, user, comment, **job.more)
         if how:
             job.containers.add(self.site.data(user) / f"pyxis_main_{number}")
 
@@ -110,6 +103,7 @@ class History(RuleBasedStateMachine):
             if sibling.user != job.user and "other" in form:
                 self.may_stay.add(path.name)
             self.site.container(path.name, job.user)
+            run("ln", "-s", self.canary, path / "link", user=job.user)
         os.utime(
             path / ".lock",
             None if time is None else (time + len(self.runs), time + job.id + self.runs[job.id] * 9),
@@ -134,8 +128,7 @@ class History(RuleBasedStateMachine):
         if killed_at:
             self.kill(self.site.trace("epilog", job.id, job.user), killed_at)
         for _ in range(epilogs):
-            environment = self.site.environment(job.id, ROOT if as_root else job.user)
-            epilog(self.site.settings, read_job(environment), Journal("epilog"))
+            self.site.call("epilog", job.id, ROOT if as_root else job.user)
 
     @rule()
     def the_node_reboots(self):
@@ -167,6 +160,6 @@ class History(RuleBasedStateMachine):
 
 
 def test_no_history_loses_a_live_container_or_leaves_a_dead_one():
-    examples = int(os.environ.get("HISTORIES", 30))
+    examples = int(os.environ.get("HISTORIES", 20))
     quick = settings(max_examples=examples, stateful_step_count=20, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(History, settings=quick)

@@ -185,3 +185,10 @@ def test_a_job_with_no_container_imports_little_and_runs_nothing(site):
     cheap = "__future__ _collections_abc _stat _struct errno fcntl fnmatch genericpath os os.path posixpath pwd select stat struct"
     assert set(result.stdout.split()) <= set(cheap.split())
     assert (site.squeue_calls(), site.events(), site.leftovers()) == (0, [], [])
+
+
+@pytest.mark.parametrize(("opted_in", "read_only", "status"), [(True, True, 1), (True, False, 0), (False, True, 0)])
+def test_only_a_site_that_asks_for_it_drains_a_node_with_a_failed_disk(site, opted_in, read_only, status):
+    site.configure(hooks={"drain_on_node_fault": opted_in})
+    run("mount", "-o", "remount,ro" if read_only else "remount,rw", site.disk)
+    assert site.start("prolog", 7, comment="enroot:main=./missing.sqsh").wait() == status

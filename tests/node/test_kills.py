@@ -55,25 +55,25 @@ def test_a_killed_prolog(site, canary, request_text, then):
     for job in killed_at_each_step(start):
         assert_whole_or_absent(site, job)
         if then == "prolog":
-            site.prolog(job, comment=request_text)
+            site.call("prolog", job, comment=request_text)
             assert is_whole(site, job)
-            site.epilog(job)
+            site.call("epilog", job)
             assert site.names() + site.overlays() == []
-        site.sweep()
+        site.call_sweep()
         assert site.leftovers() + site.store() == []
 
 
 @pytest.mark.parametrize("killed", ["epilog", "sweep"])
 def test_a_killed_clean_up(site, slurm, canary, request_text, killed):
-    site.prolog(live := slurm.allocate(), comment=request_text)
+    site.call("prolog", live := slurm.allocate(), comment=request_text)
     untouched = site.leftovers(), snapshot(site.data() / f"pyxis_main_{live}")
 
     def start(job):
-        site.prolog(job, comment=request_text)
+        site.call("prolog", job, comment=request_text)
         site.container(f"pyxis_{job}.0")
         return site.trace("epilog", job) if killed == "epilog" else site.trace("sweep")
 
     for job in killed_at_each_step(start):
         assert_whole_or_absent(site, job)
-        site.sweep()
+        site.call_sweep()
         assert (site.leftovers(), snapshot(site.data() / f"pyxis_main_{live}")) == untouched

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from enroot_lifecycle.cleanup.node import Node
 from enroot_lifecycle.cleanup.observe import Owner
+from enroot_lifecycle.cleanup.owners import templates_by_role
 from enroot_lifecycle.cleanup.survey import Disk, Survey
 from enroot_lifecycle.cluster.template import fixed_part, in_home
 from enroot_lifecycle.node.account import current_account
@@ -35,8 +36,10 @@ class Inventory:
 
 
 def _own_places(node: Node) -> Owner:
-    account, paths = current_account(), node.settings.paths
-    return Owner(account=account, data=[account.expand(paths.data)], cache=[account.expand(paths.cache)])
+    account = current_account()
+    places = {role: account.expand(template) for role, template in templates_by_role(node.settings).items()}
+    data = places.pop("container")
+    return Owner(account=account, data=[data], others=[(path, role) for role, path in places.items()])
 
 
 def take_inventory(node: Node) -> Inventory:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from enroot_lifecycle.cleanup.node import Node, is_disabled
 from enroot_lifecycle.cleanup.sweep import Report
 
-KINDS = ("container", "overlay", "image", "layer", "import", "staging", "trash", "other")
+KINDS = ("container", "overlay", "image", "layer", "pulled", "import", "staging", "trash", "other")
 RESULTS = ("trusted", "store", "extract", "found", "refused")
 
 
@@ -32,7 +32,7 @@ def metrics(node: Node, report: Report) -> str:
 
     held = {
         kind: sum(item.size or 0 for item in items if item.kind == kind)
-        for kind in ("image", "layer", "import")
+        for kind in ("image", "layer", "pulled", "import")
     }
     shortfalls = {d.point: report.shortfalls[d.point] for d in disks if d.point in report.shortfalls}
     families = [
@@ -61,7 +61,7 @@ def metrics(node: Node, report: Report) -> str:
             "shortfall_inodes", "Inodes that could not be freed.", sum(a.inodes for a in shortfalls.values())
         ),
         _family("freed_bytes_total", "Space freed.", counters["freed_bytes"]),
-        _family("removed_total", "Things removed.", each("removed", KINDS[:6]), "kind"),
+        _family("removed_total", "Things removed.", each("removed", KINDS[:7]), "kind"),
         _family("removal_failures_total", "Removals that failed.", counters["removal_failures"]),
         _family("leaks_total", "Things of a dead job that were left to a sweep.", counters["leaks"]),
         _family("precreates_total", "Requests for a container.", each("precreates", RESULTS), "result"),

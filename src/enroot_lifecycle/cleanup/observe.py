@@ -7,14 +7,16 @@ import os
 import stat
 
 from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.images import cache_layout
 from enroot_lifecycle.images.store import Store
 from enroot_lifecycle.node import records
 from enroot_lifecycle.node.account import Account
 from enroot_lifecycle.node.mounts import IN_RAM, MountTable
-from enroot_lifecycle.node.names import STAGING, TRASH
+from enroot_lifecycle.node.names import ENSURED, STAGING, TRASH
 from enroot_lifecycle.node.paths import NO_FOLLOW, Cursor, NotLocal, open_directory
 from enroot_lifecycle.policy.facts import Holdings, Item
 from enroot_lifecycle.stack import pyxis
+from enroot_lifecycle.text import is_number
 from enroot_lifecycle.value import Value
 
 TYPE_CHECKING = False
@@ -30,11 +32,11 @@ HEX = frozenset("0123456789abcdef")
 class Owner(Value):
     account: Account
     data: Sequence[str]
-    cache: Sequence[str] = ()
+    others: Sequence[tuple[str, str]] = ()  # more directories, each with its role
 
 
 def _kind(name: str, role: str) -> str | None:
-    """What a name is, in a directory that is for `role`: containers, imports or layers."""
+    """What a name is, in a directory that is for `role`: the kind that it holds, or "temp"."""
     if name.startswith(TRASH):
         return "trash"
     if role == "import":
@@ -42,8 +44,12 @@ def _kind(name: str, role: str) -> str | None:
     if role == "layer":
         digest, _, download = name.partition(".")
         return role if len(digest) == 64 and HEX.issuperset(digest) and len(download) in (0, 10) else None
+    if role == "pulled":
+        return role if name.startswith((cache_layout.ENTRY, cache_layout.IMPORT)) else None
     if name.startswith(STAGING):
         return "staging"
+    if role == "temp":
+        return None
     return "container" if name.startswith(pyxis.PREFIX) else None if name.startswith(".") else "other"
 
 
@@ -65,9 +71,7 @@ class Look:
             for record in records.read(state, uid)
         ]
         data = [*owner.data, *(record.data for record in found if record.data and record.before is not None)]
-        places = [(path, "container") for path in dict.fromkeys(data)] + [
-            (path, "layer") for path in owner.cache
-        ]
+        places = [(path, "container") for path in dict.fromkeys(data)] + list(owner.others)
         items: dict[str, Item] = {}
         problems = []
         for path, role in [*places, (f"{self.node.settings.pyxis.runtime_path}/{uid}", "import")]:
@@ -79,12 +83,12 @@ class Look:
         stored = self.store.items(uid, state, self.node.boot) if self.store else []
         return Holdings(uid=uid, records=found, items=[*items.values(), *stored], problems=problems)
 
-    def listing(self, path: str, role: str) -> dict[int, list[Item]]:
+    def listing(self, path: str, role: str, local_only: bool = True) -> dict[int, list[Item]]:
         """The directory's items by owner; none if other nodes may share it, or a user's link leads to it."""
         if (path, role) not in self._listings:
             by_owner: dict[int, list[Item]] = {}
             try:
-                with open_directory(path, self.mounts) as cursor:
+                with open_directory(path, self.mounts if local_only else None) as cursor:
                     for name in cursor.names():
                         if (kind := _kind(name, role)) and (item := self._item(cursor, name, kind)):
                             by_owner.setdefault(item.uid, []).append(item)
@@ -129,7 +133,10 @@ class Look:
     def _link(self, item: Item, target: str) -> Item:
         if self.store and (behind := self.store.overlay_behind(item.uid, target)):
             return item.replace(kind="container", run=behind[0], target=behind[1])
-        return item.replace(target=target)
+        # `ensure` gives the prolog's container a second name by a link beside it.
+        job = _job_in(item.name)
+        beside = os.path.dirname(target) == item.directory and _job_in(target) == job
+        return item.replace(target=target, ensured=job if beside else None)
 
     def with_use(self, holdings: Holdings, usage: Usage) -> Holdings:
         def marked(item: Item) -> Item:
@@ -141,14 +148,25 @@ class Look:
         return holdings.replace(items=[marked(item) for item in holdings.items])
 
 
+def _job_in(name: str) -> int | None:
+    number = name.rpartition("_")[2]
+    return int(number) if is_number(number) else None
+
+
 def _look_inside(cursor: Cursor, item: Item) -> Item:
-    inside = os.open(
-        item.name, (os.O_RDONLY if item.kind == "staging" else os.O_PATH) | NO_FOLLOW, dir_fd=cursor.fd
-    )
+    reading = os.O_RDONLY if item.kind in ("staging", "pulled") else os.O_PATH
+    inside = os.open(item.name, reading | NO_FOLLOW, dir_fd=cursor.fd)
     try:
         if item.kind == "staging":
             fcntl.flock(inside, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return item
+        if item.kind == "pulled":
+            busy = item.busy or ("a job has a lease on it" if cache_layout.is_leased(inside) else "")
+            item = item.replace(used=os.fstat(inside).st_mtime, busy=busy)
+            return item.replace(size=os.lstat(cache_layout.FILE, dir_fd=inside).st_blocks * 512, inodes=2)
+        job = _job_in(item.name)
+        if job and os.access(ENSURED + item.name, os.F_OK, dir_fd=inside, follow_symlinks=False):
+            item = item.replace(ensured=job)
         # Each start of a container touches its .lock; all other times in it are the image's. A user can set
         # the mtime to the future, but not the ctime.
         lock = os.lstat(".lock", dir_fd=inside)

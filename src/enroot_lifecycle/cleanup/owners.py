@@ -4,8 +4,10 @@ import re
 from collections import defaultdict
 
 from enroot_lifecycle.cleanup.observe import Look, Owner
+from enroot_lifecycle.cluster.settings import Settings
 from enroot_lifecycle.cluster.template import in_home
 from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.images.cache_layout import cache_template
 from enroot_lifecycle.node.account import NOGROUP, Account, look_up_all
 from enroot_lifecycle.node.clock import Deadline
 from enroot_lifecycle.node.paths import NotLocal, open_directory
@@ -46,14 +48,19 @@ def _names(look: Look, path: str) -> list[str]:
         return []
 
 
-def find_owners(look: Look, deadline: Deadline) -> tuple[list[Owner], set[int]]:
-    """Every owner, and the uids among them that cannot be looked up."""
-    settings = look.node.settings
-    templates = {
+def templates_by_role(settings: Settings) -> dict[str, str]:
+    return {
         "container": settings.paths.data,
         "layer": settings.paths.cache,
+        "pulled": cache_template(settings),
         "import": settings.pyxis.runtime_path + "/{uid}",
+        "temp": settings.paths.temp or "/tmp",
     }
+
+
+def find_owners(look: Look, deadline: Deadline) -> tuple[list[Owner], set[int]]:
+    """Every owner, and the uids among them that cannot be looked up."""
+    templates = templates_by_role(look.node.settings)
     places: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for role, template in templates.items():
         for path in [] if in_home(template) else _matching(look, template):
@@ -80,5 +87,8 @@ def find_owners(look: Look, deadline: Deadline) -> tuple[list[Owner], set[int]]:
                 own = _pattern(template.replace("{user}", account.name))
                 places[uid][role] = list(filter(own.fullmatch, places[uid][role]))
         account = account or Account(uid=uid, gid=NOGROUP)
-        found.append(Owner(account=account, data=places[uid]["container"], cache=places[uid]["layer"]))
+        others = [
+            (path, role) for role, paths in places[uid].items() if role != "container" for path in paths
+        ]
+        found.append(Owner(account=account, data=places[uid]["container"], others=others))
     return found, set(uids) - set(accounts)

@@ -41,7 +41,7 @@ def delete_trash(
             freed = max(0, before - space_at(cursor.fd).used)
     except (OSError, Failure) as error:
         left = dict.fromkeys(names, explain(error).message)
-    jobs = {decision.job for decision in node.removed if decision.item.directory == directory}
+    jobs = {decision.job for decision in node.removed if decision.item.directory == directory} - {None}
     job = jobs.pop() if len(jobs) == 1 else None
     for name, reason in left.items():
         node.log_failure(uid, job, f"{directory}/{name}", reason)

@@ -10,10 +10,20 @@ from enroot_lifecycle.errors import BadInput, Failure, explain
 
 # Each is a function in a module of the same name, which is imported only when it is needed.
 COMMANDS = (
+    "create",
+    "ensure",
+    "importer",
+    "install",
     "log",
+    "manual",
+    "once",
+    "pull",
+    "release",
+    "srun",
     "render",
     "status",
     "sweep",
+    "uninstall",
     "warm",
 )
 

@@ -11,6 +11,7 @@ import psutil
 from enroot_lifecycle.cleanup import sweep as sweeper
 from enroot_lifecycle.cleanup.metrics import metrics
 from enroot_lifecycle.cleanup.node import Node
+from enroot_lifecycle.cleanup.survey import node_name
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.cluster import values
@@ -18,7 +19,6 @@ from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.node import files
 from enroot_lifecycle.node.events import Journal
 from enroot_lifecycle.stack.squeue import live_jobs
-from enroot_lifecycle.cleanup.survey import node_name
 
 GRACE_SECONDS = 30
 

@@ -7,6 +7,7 @@ from enroot_lifecycle.cleanup.node import Node
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.errors import BadInput, Failure, explain
 from enroot_lifecycle.images import warm as warming
+from enroot_lifecycle.job.setting import absolute
 from enroot_lifecycle.node.account import Account, look_up
 from enroot_lifecycle.node.events import Journal
 from enroot_lifecycle.text import is_number, printable
@@ -27,6 +28,7 @@ def _account(user: str) -> Account:
 def warm(image: str, users: tuple[str, ...], cluster: str) -> None:
     """Unpack IMAGE into this node's store, so that the users' first jobs start at once."""
     common.require_root("warm the store")
+    source = absolute(f"./{image}" if os.path.isfile(image) and image[0] != "/" else image)
     accounts = [_account(user) for listed in users for user in listed.split(",")]
     node = Node(common.load_settings(cluster), Journal("warm"))
     keeper = warming.open_store(node)
@@ -34,9 +36,7 @@ def warm(image: str, users: tuple[str, ...], cluster: str) -> None:
     for account in accounts:
         try:
             with click.progressbar(length=100, label=printable(account.name), file=sys.stderr) as bar:
-                cold = warming.warm(
-                    keeper, os.path.abspath(image), account, lambda done: bar.update(done - bar.pos)
-                )
+                cold = warming.warm(keeper, source, account, lambda done: bar.update(done - bar.pos))
                 bar.update(100 - bar.pos)
             common.say(f"{account.name}: {image} is {'now' if cold else 'already'} in the store")
         except (OSError, Failure) as error:

@@ -62,7 +62,7 @@ def _nearest_key(key: str, readers: Readers, prefix: str) -> str:
 def _partition_container(table: object) -> dict[str, Any]:
     readers: Readers = {
         "label": lambda value: check_label(values.text(value)),
-        "image": values.plain_path,
+        "image": values.image,
         "partitions": values.list_of(values.text),
     }
     entry = _table(table, readers, "precreate.containers.")
@@ -96,6 +96,8 @@ KEYS: Mapping[str, Readers] = {
         "budget": values.size,
         "max_age": values.duration,
         "prolog_imports": values.boolean,
+        "stall_timeout": values.timeout,
+        "squash_options": values.list_of(values.word),
     },
     "precreate": {
         "strategy": values.one_of("auto", "overlay", "extract"),

@@ -53,6 +53,8 @@ class Images(Value):
     budget: int | float = 100 << 30
     max_age: int = 86400
     prolog_imports: bool = True
+    stall_timeout: int = 60
+    squash_options: Sequence[str] = ("-noI", "-noD", "-noF", "-noX", "-no-duplicates", "-exit-on-error")
 
 
 class Hooks(Value):

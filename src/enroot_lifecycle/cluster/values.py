@@ -8,6 +8,7 @@ from typing import TypeVar
 from enroot_lifecycle.cluster.spelling import normalise, read_path, require_own_directory
 from enroot_lifecycle.cluster.template import is_personal
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.images import reference
 from enroot_lifecycle.text import SECONDS
 
 T = TypeVar("T")
@@ -108,6 +109,19 @@ def plain_path(value: object) -> str:
     if not (path := text(value)).startswith("/"):
         raise BadInput(f"{path!r} is not an absolute path", "start it with /")
     return normalise(path)
+
+
+def image(value: object) -> str:
+    if reference.is_file(name := text(value)):
+        return plain_path(name)
+    reference.parse(name)
+    return name
+
+
+def word(value: object) -> str:
+    if not re.fullmatch(r"[\w.,=+-]+", spelled := text(value), re.ASCII):
+        raise BadInput(f"{spelled!r} is not one plain word", 'list each word by itself: ["-comp", "zstd"]')
+    return spelled
 
 
 def word_path(value: object) -> str:

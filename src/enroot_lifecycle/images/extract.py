@@ -8,9 +8,9 @@ import os
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import squashfs
-from enroot_lifecycle.node import removal, syscalls
+from enroot_lifecycle.node import files, removal, syscalls
 from enroot_lifecycle.node.locks import wait_for
-from enroot_lifecycle.node.names import STAGING
+from enroot_lifecycle.node.names import ENSURED, STAGING
 from enroot_lifecycle.node.paths import NO_FOLLOW
 
 TYPE_CHECKING = False
@@ -19,14 +19,23 @@ if TYPE_CHECKING:
 
 
 def extract(
-    image: squashfs.Image, contents: squashfs.Contents, name: str, cpus: int, deadline: Deadline
+    image: squashfs.Image,
+    contents: squashfs.Contents,
+    name: str,
+    cpus: int,
+    deadline: Deadline,
+    mark: str | None = None,
 ) -> bool:
     """Make the container in the current directory. False if another caller made it first.
 
+    `mark` is given by `ensure`, which cannot write to the job's record, and so marks the container itself.
     The staging directory is also the lock, so a killed caller leaves one thing, which the next one reuses
     or a sweep takes.
     """
-    staging = STAGING + hashlib.sha256(os.fsencode(f"{os.getuid()}/{name}")).hexdigest()[:16]
+    # A directory's flock holds on one node only, so nodes that share a data path each have their own.
+    staging = (
+        STAGING + hashlib.sha256(os.fsencode(f"{os.uname().nodename}/{os.getuid()}/{name}")).hexdigest()[:16]
+    )
     lock = _lock_staging(staging, name, deadline)
     try:
         if os.path.lexists(name):
@@ -36,17 +45,23 @@ def extract(
             for complaint in removal.delete([tree], deadline).values():
                 raise Failure(f"cannot clear an earlier attempt: {complaint}")
         squashfs.unpack(image, contents, tree, cpus, deadline)
+        if mark:
+            files.remove(marker := f"{tree}/{ENSURED}{name}")
+            os.symlink(mark, marker)
         try:
             syscalls.rename_no_replace(tree, name)
-        except FileExistsError:
-            return False
+        except OSError:
+            if os.path.lexists(name):
+                return False
+            raise
         return True
     finally:
         try:
             os.rmdir(staging)
         except OSError:
-            # The caller clears a partial tree, also when this process is killed.
-            pass
+            # Only the tree: once the directory is gone, the next caller makes another of its name.
+            if not removal.delete([f"{staging}/rootfs"], deadline):
+                os.rmdir(staging)
         os.close(lock)
 
 

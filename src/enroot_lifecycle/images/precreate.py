@@ -7,7 +7,7 @@ import time
 
 from enroot_lifecycle.cleanup.store import StoreKeeper
 from enroot_lifecycle.errors import Failure, TimedOut, explain
-from enroot_lifecycle.images import overlay, stock, store, trusted
+from enroot_lifecycle.images import overlay, reference, stock, store, trusted
 from enroot_lifecycle.images.extract import extract
 from enroot_lifecycle.node.as_user import as_user
 from enroot_lifecycle.node.children import in_child
@@ -43,7 +43,13 @@ def precreate(node: Node, request: Request, account: Account, record: Record, de
             strategy, reason = _Maker(node, request, account, record, data.fd, deadline).make()
     except Exception as error:
         node.journal.fail(
-            account.uid, record.run.job, "refused", request.name, error, time.monotonic() - began
+            account.uid,
+            record.run.job,
+            "refused",
+            request.name,
+            error,
+            time.monotonic() - began,
+            image=request.image,
         )
         strategy = "refused"
     else:
@@ -82,12 +88,20 @@ class _Maker:
                     "a container of that name was there before the job", "remove it, or change the name"
                 )
             return "found", "it is there already"
-        if not self.request.image.startswith("/"):
-            raise Failure(
-                f"{self.request.image} is a registry reference, and the prolog takes only files",
-                "the path of a file starts with / or ./",
-            )
-        image = stock.inspect(self.request.image, self.account, self.deadline)
+        if reference.is_file(self.request.image):
+            return self._make_from(self.request.image)
+        from enroot_lifecycle.images.fetch import Fetched
+
+        may_import = self.settings.images.prolog_imports and self.settings.precreate.cold
+        job = self.record.leader or self.record.run.job
+        with Fetched(
+            self.settings, self.request.image, self.account, job, may_import, self.deadline
+        ) as cached:
+            self.notes.append(f"{reference.identity(self.request.image)}: {cached.how}")
+            return self._make_from(cached.path)
+
+    def _make_from(self, path: str) -> tuple[str, str]:
+        image = stock.inspect(path, self.account, self.deadline)
         why_plain = self._why_plain()
         if not why_plain:
             try:

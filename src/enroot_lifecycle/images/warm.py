@@ -7,7 +7,8 @@ from collections.abc import Callable
 from enroot_lifecycle.cleanup.node import Node
 from enroot_lifecycle.cleanup.store import StoreKeeper
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.images import stock, store
+from enroot_lifecycle.images import reference, stock, store
+from enroot_lifecycle.images.fetch import Fetched
 from enroot_lifecycle.node.account import Account
 from enroot_lifecycle.node.clock import Deadline
 from enroot_lifecycle.node.mounts import MountTable
@@ -34,6 +35,9 @@ def open_store(node: Node) -> StoreKeeper:
 def warm(keeper: StoreKeeper, path: str, account: Account, on_progress: Callable[[int], None]) -> bool:
     """False if the image was there already."""
     began, deadline, node = time.monotonic(), Deadline(WARM_SECONDS), keeper.node
+    if not reference.is_file(path):
+        with Fetched(node.settings, path, account, None, True, deadline) as cached:
+            return warm(keeper, cached.path, account, on_progress)
     image = stock.inspect(path, account, deadline)
     key = stock.key_of(image, account)
     entry = keeper.store.entry(account.uid, key)

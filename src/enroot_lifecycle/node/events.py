@@ -9,7 +9,7 @@ import time
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.node import files
 from enroot_lifecycle.node.clock import Deadline
-from enroot_lifecycle.text import printable, shorten
+from enroot_lifecycle.text import printable, redact, shorten
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,10 +43,14 @@ class Journal:
             "uid": uid,
             "job": job,
             "action": action,
-            "name": shorten(name, 300),
-            "reason": shorten(reason, 1000),
+            "name": _safe(name, 300),
+            "reason": _safe(reason, 1000),
             "seconds": round(seconds, 3),
-            **{key: value for key, value in more.items() if value not in ("", None)},
+            **{
+                key: _safe(value, 4096) if isinstance(value, str) else value
+                for key, value in more.items()
+                if value != ""
+            },
         }
         self._syslog(SYSLOG_WARNING if action in ("refused", "failed") else SYSLOG_INFO, describe(event))
         try:
@@ -56,10 +60,17 @@ class Journal:
             pass
 
     def fail(
-        self, uid: int, job: int | None, action: str, name: str, error: BaseException, seconds: float = 0
+        self,
+        uid: int,
+        job: int | None,
+        action: str,
+        name: str,
+        error: BaseException,
+        seconds: float = 0,
+        **more: Any,
     ) -> None:
         failure = explain(error)
-        self.log(uid, job, action, name, failure.message, seconds, hint=failure.hint)
+        self.log(uid, job, action, name, failure.message, seconds, hint=failure.hint, **more)
 
     def count(self, counter: str, amount: float = 1) -> None:
         self.counts[counter] = self.counts.get(counter, 0) + amount
@@ -89,6 +100,10 @@ class Journal:
             self._syslog_seconds = 0
         except OSError:
             pass
+
+
+def _safe(text: str, limit: int) -> str:
+    return shorten(redact(shorten(text, 8192)), limit)
 
 
 def describe(event: dict[str, Any]) -> str:

@@ -49,7 +49,8 @@ def _scan() -> tuple[list[tuple[str, str, int]], list[tuple[int, int]], list[int
             if view not in views:
                 views[view] = (MountTable(pid), {})
             views[view][1].update(dict.fromkeys(links, pid))
-            if links[2].endswith(("/slurmstepd", "/slurmstepd (deleted)")):
+            # Debian calls it slurmstepd-wlm.
+            if "/slurmstepd" in links[2]:
                 stepds.append(pid)
             # enroot works in a directory named enroot.XXXXXXXXXX for as long as it imports.
             if links[1][-18:-10] == "/enroot.":

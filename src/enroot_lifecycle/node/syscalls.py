@@ -38,7 +38,7 @@ def rename_no_replace(source: str, target: str) -> None:
     try:
         _call("renameat2", AT_FDCWD, source, AT_FDCWD, target, RENAME_NOREPLACE, about=target)
     except OSError as error:
-        # ZFS before 2.2 refuses the flag. A plain rename of a directory can replace only an empty one.
+        # NFS and older ZFS refuse the flag. A plain rename of a directory can replace only an empty one.
         if error.errno != errno.EINVAL:
             raise
         if os.path.lexists(target):
@@ -46,9 +46,9 @@ def rename_no_replace(source: str, target: str) -> None:
         os.rename(source, target)
 
 
-def die_with_parent(parent: int) -> None:
+def die_with_parent(parent: int, signal: int = SIGKILL) -> None:
     """Call after any change of credentials, which clears the setting."""
-    _call("prctl", PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
+    _call("prctl", PR_SET_PDEATHSIG, signal, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
 

@@ -40,7 +40,8 @@ class Record(Value):
 class Item(Value):
     """Something on disk.
 
-    In users' directories: container, import (Pyxis's temporary squashfs), layer (of enroot's cache), other.
+    In users' directories: container, import (Pyxis's temporary squashfs), layer (of enroot's cache),
+    pulled (in the image cache), other.
     In the store: image, overlay. In both: staging, trash.
     """
 
@@ -62,7 +63,7 @@ class Item(Value):
     target: str | None = None  # of a link; or the root of an overlay
     image: str | None = None  # the store key that an image has, or that an overlay stands on
     source: str | None = None  # the file that an image was unpacked from
-    ensured: bool = False  # the user made it with `ensure`
+    ensured: int | None = None  # the job that the user made it for, with `ensure`
 
     @property
     def path(self) -> str:

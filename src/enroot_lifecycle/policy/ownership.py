@@ -25,7 +25,7 @@ def claim(record: Record, container: Item, scope: str) -> str | None:
         return MADE
     if name in (record.before or ()) or (record.left is not None and name not in record.left):
         return None
-    if container.ensured and name.endswith(f"_{job}"):
+    if container.ensured in (job, record.leader or job):
         return MADE
     if pyxis.own_form_job(name, scope) == job:
         return OWN_FORM

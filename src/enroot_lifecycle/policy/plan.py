@@ -120,8 +120,8 @@ class _Planner:
             decision, ours = self._container(item)
         elif item.kind == "import":
             decision = self._with_job(item, pyxis.import_file_job(item.name) or 0, "a temporary file of")
-        elif item.kind == "layer":
-            decision = self._layer(item)
+        elif item.kind in ("layer", "pulled"):
+            decision, ours = self._layer(item), item.kind == "pulled"
         elif ours:
             left_by = "an unfinished removal" if item.kind == "trash" else "an unfinished unpacking"
             decision = Decision(item=item, remove=True, reason=f"left by {left_by}")
@@ -154,6 +154,8 @@ class _Planner:
             return self._numbered(item, [record for record, _ in claims]), False
         if any(str(job) in ownership.words(item.name) for job in self.foreign):
             return Decision(item=item, remove=False, reason="a newer release recorded its job"), False
+        if item.ensured:
+            return self._with_job(item, item.ensured, "made for"), True
         if job := pyxis.unmistakable_job(item.name, self.scope):
             return self._with_job(item, job, "Pyxis's own container of"), False
         return self._named(item), False

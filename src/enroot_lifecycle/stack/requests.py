@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.text import shorten
+from enroot_lifecycle.text import redact, shorten
 from enroot_lifecycle.value import Value
 
 TYPE_CHECKING = False
@@ -44,8 +44,8 @@ def parse_request(word: str) -> tuple[str, str]:
     """The label and the image."""
     label, _, image = word[len(MARK) :].partition("=")
     if not image:
-        raise BadInput(f"the request {shorten(word, 80)!r} names no image", SYNTAX)
-    return check_label(label), image
+        raise BadInput(f"the request {shorten(redact(word), 80)!r} names no image", SYNTAX)
+    return check_label(redact(label)), image
 
 
 def read_requests(

@@ -1,0 +1,34 @@
+# The lab's ordinary users must be able to run it, so not a Python under a home directory.
+PYTHON ?= /usr/bin/python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := acl bindfs busybox-static cron docker-registry e2fsprogs iproute2 man-db munge procps python3-venv \
+	shellcheck skopeo slurm-client slurmctld slurmd squashfs-tools
+
+.PHONY: test lint demo bench soak setup
+
+test: lint
+	$(BIN)/pytest $(TESTS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: setup
+	PYTHONPATH=tests $(BIN)/python -m demo
+
+bench: setup
+	PYTHONPATH=tests $(BIN)/python -m bench $(ONLY)
+
+soak: setup
+	PYTHONPATH=tests $(BIN)/python -m soak $(JOBS)
+
+setup:
+	@tests/install-packages $(PACKAGES)
+	@$(MAKE) --silent $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev,ansible]'
+	touch $@

@@ -1,0 +1,38 @@
+import os
+import time
+
+import click
+
+from enroot_lifecycle.cli import common
+from enroot_lifecycle.images.cache import Lease
+from enroot_lifecycle.job.setting import UserSetting, current_job
+from enroot_lifecycle.node.events import Journal
+from enroot_lifecycle.text import is_number
+
+# Under use_squashfuse the file is read until the step ends, and Slurm tells a job's end only since 23.02.
+LONGEST_JOB_SECONDS = 30 * 86400
+
+
+@click.command(hidden=True)
+@click.argument("action", type=click.Choice(["get", "release"]))
+@click.argument("uri", default="")
+@common.cluster_option
+def importer(action: str, uri: str, cluster: str) -> None:
+    """Pyxis's importer=, backed by the image cache. The rendered script calls it."""
+    job, end = current_job(), os.environ.get("SLURM_JOB_END_TIME", "")
+    holder = f"{os.uname().nodename} {job} {os.environ.get('SLURM_STEP_ID')}"
+    # Pyxis shows an importer's messages only when it fails.
+    setting = UserSetting(
+        cluster, lambda message: Journal("importer").log(os.getuid(), job, "fetched", "an image", message)
+    )
+    if action == "release":
+        setting.cache.release(holder)
+        return
+    lease = Lease(
+        holder=holder,
+        seconds=max(3600, int(end) - time.time() + 86400) if is_number(end) else LONGEST_JOB_SECONDS,
+    )
+    if uri.startswith("dockerd://"):
+        click.echo(setting.cache.get_once(uri, setting.registry, lease).path)
+    else:
+        click.echo(setting.fetch(uri, lease, job).path)

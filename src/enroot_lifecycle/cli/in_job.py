@@ -1,0 +1,74 @@
+"""What the commands that users run in their jobs share."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+import click
+
+from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.cluster.settings import CLUSTER_FILE
+from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.job.setting import UserSetting
+from enroot_lifecycle.text import duration
+
+label_option = click.option(
+    "--label", metavar="L", help="The container is named L_JOBID. By default, after the image."
+)
+image_option = click.option(
+    "--image", required=True, metavar="IMAGE", help="A .sqsh file or a registry reference."
+)
+step_argument = click.argument(
+    "srun_options", nargs=-1, type=click.UNPROCESSED, metavar="[SRUN OPTIONS] -- COMMAND"
+)
+
+
+class StepCommand(click.Command):
+    """Takes its own options from among srun's, and leaves all after `--` to the user's command."""
+
+    ignore_unknown_options = True
+
+    def get_help_option_names(self, ctx: click.Context) -> list[str]:
+        # click would find -h inside a word such as -Jhello.
+        return ["--help"]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["command"] = args[end + 1 :]
+        if not (ctx.params["command"] or ctx.resilient_parsing):
+            raise BadInput("there is no command to run", "put it last, after --")
+        return rest
+
+
+class Progress:
+    """Each phase as it begins, and a sign of life while it lasts."""
+
+    def __init__(self) -> None:
+        self.began = self.shown = time.monotonic()
+        self.phase = ""
+
+    def __call__(self, phase: str) -> None:
+        now = time.monotonic()
+        if phase != self.phase or now - self.shown >= (2 if sys.stderr.isatty() else 30):
+            self.phase, self.shown = phase, now
+            tell(f"{phase} ({duration(round(now - self.began))})")
+
+
+def tell(message: str) -> None:
+    node = os.environ.get("SLURMD_NODENAME")
+    say(f"enroot-lifecycle: {f'{node}: ' if node else ''}{message}", err=True)
+
+
+def user_setting(cluster: str) -> UserSetting:
+    return UserSetting(cluster, tell, Progress())
+
+
+def passed_on(cluster: str) -> Sequence[str]:
+    """The --cluster option for the same command on another node."""
+    return (
+        []
+        if cluster == CLUSTER_FILE
+        else [f"--cluster={os.path.abspath(cluster) if os.path.exists(cluster) else cluster}"]
+    )

@@ -1,0 +1,100 @@
+"""Lets one process import an image while others wait, on any number of nodes.
+
+It does not trust flock(2) across nodes. A holder shows that it lives by a heartbeat; if a waiter gives up
+on a live one, that one's work is gone from under it and it starts again, so no result is ever mixed.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import time
+
+from enroot_lifecycle.node import files, removal
+from enroot_lifecycle.node.clock import Deadline, boot_id
+from enroot_lifecycle.node.names import TRASH
+
+SILENT_SECONDS = 90
+CLEAR_SECONDS = 600
+
+
+def clear(path: str) -> None:
+    aside = os.path.join(os.path.dirname(path), TRASH + os.urandom(6).hex())
+    try:
+        os.rename(path, aside)
+    except FileNotFoundError:
+        return
+    removal.delete([aside], Deadline(CLEAR_SECONDS))
+
+
+class ImportLock:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._token = f"{boot_id()}.{os.urandom(6).hex()}"
+        self.work = f"{path}/{self._token}"
+        self._seen: tuple[str, int] | None = None
+        self._silence = Deadline(SILENT_SECONDS)
+
+    def try_to_take(self) -> bool:
+        if os.path.lexists(self.path) and not self._is_abandoned():
+            return False
+        # Made whole aside: a rename cannot replace a directory that holds anything, not even on NFS.
+        aside = f"{self.path}.{self._token}"
+        os.makedirs(f"{aside}/{self._token}", 0o700)
+        self._alive = os.open(f"{aside}/{self._token}.alive", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._alive, fcntl.LOCK_EX)
+        except OSError:
+            # Lustre without its flock option; the heartbeat does alone.
+            pass
+        try:
+            os.rename(aside, self.path)
+            return True
+        except OSError as error:
+            os.close(self._alive)
+            clear(aside)
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+                raise
+            return False
+
+    def _is_abandoned(self) -> bool:
+        """Clears the lock if so."""
+        holder = next((name for name in files.names_in(self.path) if name.endswith(".alive")), None)
+        try:
+            # Opening makes NFS look again.
+            with open(f"{self.path}/{holder}", "rb+") as alive:
+                beat = str(holder), os.fstat(alive.fileno()).st_mtime_ns
+                dead = beat[0].startswith(boot_id()) and _is_free(alive.fileno())
+        except FileNotFoundError:
+            beat, dead = ("", 0), False
+        if beat != self._seen:
+            self._seen, self._silence = beat, Deadline(SILENT_SECONDS)
+        if not dead and self._silence.left():
+            return False
+        if holder is None or os.path.lexists(f"{self.path}/{holder}"):
+            clear(self.path)
+        return True
+
+    def is_ours(self) -> bool:
+        return os.path.lexists(f"{self.work}.alive")
+
+    def beat(self) -> None:
+        try:
+            os.utime(self._alive, (time.time(), time.time()))
+        except OSError:
+            pass
+
+    def release(self) -> None:
+        # Out of the lock first, so that no waiter takes the holder for dead and clears a successor's.
+        if self.is_ours():
+            clear(self.path)
+        os.close(self._alive)
+
+
+def _is_free(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True

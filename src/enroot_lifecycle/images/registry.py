@@ -1,0 +1,97 @@
+"""Talks to registries through enroot: with retries, a limit on stalls, and nothing left behind."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+
+from enroot_lifecycle.images.import_lock import clear
+from enroot_lifecycle.node import files
+from enroot_lifecycle.node.names import STAGING
+from enroot_lifecycle.node.paths import NO_FOLLOW
+from enroot_lifecycle.stack.enroot import PassingFault
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    from enroot_lifecycle.cluster.settings import Images
+    from enroot_lifecycle.node.clock import Deadline
+    from enroot_lifecycle.stack.enroot import Enroot, Setup
+
+    T = TypeVar("T")
+
+PAUSES = (1, 4)
+
+
+class Registry:
+    def __init__(
+        self,
+        enroot: Enroot,
+        rules: Images,
+        deadline: Deadline,
+        on_phase: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.enroot, self.rules, self.deadline, self.on_phase = enroot, rules, deadline, on_phase
+        self._setup: Setup | None = None
+
+    @property
+    def setup(self) -> Setup:
+        self._setup = self._setup or self.enroot.setup(self.deadline)
+        return self._setup
+
+    def digest(self, uri: str, patient: bool) -> str | None:
+        """None under enroot 3."""
+        if self.setup.major < 4:
+            return None
+        return self._attempt(
+            lambda more: self.enroot.digest(uri, self.deadline, more), PAUSES if patient else ()
+        )
+
+    def fetch(self, uri: str, file: str, beat: Callable[[], None]) -> None:
+        def tick(phase: str) -> None:
+            beat()
+            self.on_phase(phase)
+
+        def run(more: dict[str, str]) -> None:
+            files.remove(file)
+            more["ENROOT_SQUASH_OPTIONS"] = " ".join(self.rules.squash_options)
+            self.enroot.run(["import", "--output", file, uri], self.deadline, more, tick)
+
+        self._attempt(run, PAUSES)
+
+    def _attempt(self, work: Callable[[dict[str, str]], T], pauses: tuple[int, ...]) -> T:
+        # enroot unpacks the layers in here. The lock tells a sweep that it is not yet a leftover.
+        temp = f"{self.setup.temp}/{STAGING}{os.urandom(8).hex()}"
+        os.makedirs(temp, 0o700)
+        lock = os.open(temp, os.O_RDONLY | NO_FOLLOW)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._limit_stalls(temp)
+            more = {"ENROOT_TEMP_PATH": temp, "CURL_HOME": temp}
+            for pause in pauses:
+                try:
+                    return work(more)
+                except PassingFault as fault:
+                    if self.deadline.left() < 2 * pause:
+                        raise
+                    self.on_phase(f"Trying again: {fault.message}")
+                    time.sleep(pause)
+            return work(more)
+        finally:
+            clear(temp)
+            os.close(lock)
+
+    def _limit_stalls(self, directory: str) -> None:
+        """enroot can limit only a transfer's whole time, which would cut off a large layer too."""
+        environment, theirs = self.enroot.environment, b""
+        try:
+            with open(f"{environment.get('CURL_HOME') or environment.get('HOME')}/.curlrc", "rb") as file:
+                theirs = file.read(1 << 16)
+        except OSError:
+            pass
+        files.write(
+            f"{directory}/.curlrc", b"speed-limit = 1\nspeed-time = %d\n" % self.rules.stall_timeout + theirs
+        )

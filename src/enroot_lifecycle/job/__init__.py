@@ -1,0 +1,1 @@
+"""What users run inside their jobs, with no privilege, with or without the hooks."""

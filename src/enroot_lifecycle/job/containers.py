@@ -1,0 +1,139 @@
+"""Makes and removes a job's containers on this node, as the user."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from enroot_lifecycle.cleanup.node import Node, is_disabled
+from enroot_lifecycle.cleanup.observe import Look
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.images import reference, squashfs
+from enroot_lifecycle.images.extract import extract
+from enroot_lifecycle.job import commands
+from enroot_lifecycle.job.setting import UserSetting, absolute
+from enroot_lifecycle.node import events, records, removal
+from enroot_lifecycle.node.mounts import MountTable
+from enroot_lifecycle.node.names import ENSURED, TRASH
+from enroot_lifecycle.node.processes import Usage
+from enroot_lifecycle.node.state import State
+from enroot_lifecycle.policy.facts import Holdings
+from enroot_lifecycle.stack import pyxis
+
+
+@contextmanager
+def _inside(directory: str) -> Iterator[None]:
+    back = os.open(".", os.O_PATH)
+    try:
+        os.chdir(directory)
+        yield
+    finally:
+        os.chdir(back)
+        os.close(back)
+
+
+def unpack(setting: UserSetting, path: str, data: str, directory: str, mark: str | None = None) -> None:
+    """Once and atomically, however many callers race."""
+    image, cpus = squashfs.inspect(path), len(os.sched_getaffinity(0))
+    contents = squashfs.survey(image, cpus, setting.deadline)
+    with _inside(data):
+        extract(image, contents, directory, cpus, setting.deadline, mark)
+
+
+def _is_same(one: str, other: str) -> bool:
+    if reference.is_file(one) and reference.is_file(other):
+        return os.path.realpath(one) == os.path.realpath(other)
+    try:
+        return reference.identity(one) == reference.identity(other)
+    except Failure:
+        return False
+
+
+def _prolog_outcomes(setting: UserSetting, job: int) -> dict[str, dict[str, Any]]:
+    """The last thing that the prolog said of each request."""
+    with suppress(OSError, Failure):
+        logged = (
+            events.read(State(setting.settings.paths.state, create=False), os.geteuid())
+            if setting.managed
+            else []
+        )
+        return {
+            e["name"]: e
+            for e in logged
+            if (e["job"], e["source"]) == (job, "prolog") and e["action"] in ("made", "refused")
+        }
+    return {}
+
+
+def ensure(setting: UserSetting, image: str, label: str | None, job: int, name_id: int | None = None) -> str:
+    """The name of a whole container of the image. That name bears `name_id`, or else the job's id."""
+    image = absolute(image)
+    name, outcomes = commands.container_name(image, name_id or job, label), _prolog_outcomes(setting, job)
+
+    def path_of(name: str) -> str:
+        return f"{setting.data}/{pyxis.directory_name(name, job, setting.scope)}"
+
+    path = path_of(name)
+    made = {n: e["image"] for n, e in outcomes.items() if e["action"] == "made" and os.path.isdir(path_of(n))}
+    twin = next((n for n, source in made.items() if n.endswith(f"_{job}") and _is_same(source, image)), None)
+    if twin and label is None:
+        return twin
+    if twin and label == commands.default_label(image):
+        # Callers that work the name out beforehand get the prolog's container under that name.
+        with suppress(FileExistsError):
+            os.symlink(os.path.basename(path_of(twin)), path)
+    if not os.path.isdir(path):
+        for request, outcome in outcomes.items():
+            if outcome["action"] == "refused" and (
+                request in (name, "a request") or _is_same(outcome.get("image", "/"), image)
+            ):
+                setting.tell(f"the prolog refused {request}: {outcome['reason']}")
+        if os.path.islink(path):
+            # `enroot remove` leaves an overlay's link behind.
+            with suppress(FileNotFoundError, IsADirectoryError):
+                os.unlink(path)
+        with setting.image_file(image, name_id or job) as file:
+            unpack(setting, file, setting.data, os.path.basename(path), reference.identity(image))
+        if setting.scope == "global" and not _epilog_will_come(setting, job):
+            setting.tell(f"no epilog will remove {name}; run `enroot-lifecycle release` before the job ends")
+    if os.stat(path).st_uid != os.geteuid():
+        raise Failure(f"{path} belongs to another user", "choose another --label")
+    source = made.get(name)
+    with suppress(OSError):
+        source = os.readlink(f"{path}/{ENSURED}{os.path.basename(path)}")
+    if source and not _is_same(source, image):
+        raise Failure(f"{name} is a container of another image, {source}", "choose another --label")
+    return name
+
+
+def _epilog_will_come(setting: UserSetting, job: int) -> bool:
+    if not setting.managed or is_disabled() or not MountTable().is_local(setting.data):
+        return False
+    try:
+        found = records.read(State(setting.settings.paths.state, create=False), os.geteuid())
+    except PermissionError:
+        # The hooks have made the user's directory, on a file system with no ACLs.
+        return True
+    return any(record.live and job in (record.run.job, record.leader) for record in found)
+
+
+def release(setting: UserSetting, jobs: list[int]) -> tuple[list[str], dict[str, str]]:
+    """Remove what `ensure` made for the jobs. Returns what went, and what stays with the reason."""
+    look = Look(Node(setting.settings, events.Journal("release"), create=False))
+    items = look.listing(setting.data, "container", local_only=False).get(os.geteuid(), [])
+    ours = [item for item in items if item.ensured in jobs or item.kind in ("staging", "trash")]
+    removed, kept = [], {}
+    with _inside(setting.data):
+        for item in look.with_use(
+            Holdings(uid=os.geteuid(), records=[], items=ours), Usage(setting.deadline)
+        ).items:
+            if item.kind == "container" and item.busy:
+                kept[item.name] = item.busy
+            # On a shared file system, a staging directory may be another node's.
+            elif item.kind == "container" or (
+                item.kind == "staging" and not item.busy and look.mounts.is_local(item.path)
+            ):
+                removal.discard(item.name, item.inode, setting.deadline)
+                removed += [item.name] * (item.kind == "container")
+        kept |= removal.delete([name for name in os.listdir(".") if name.startswith(TRASH)], setting.deadline)
+    return removed, kept

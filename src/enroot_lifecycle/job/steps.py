@@ -1,0 +1,122 @@
+"""Reaches the nodes of a step, through Slurm."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from enroot_lifecycle.errors import BadInput, Failure
+from enroot_lifecycle.job import commands
+from enroot_lifecycle.job.setting import current_job
+from enroot_lifecycle.stack.pyxis import RESERVED_STEPS
+from enroot_lifecycle.stack.srun import split_options
+from enroot_lifecycle.text import is_number
+
+# By its interpreter, which needs no PATH. With -I, no file in the job's directory can stand in for a module.
+SELF = (sys.executable, "-I", "-m", "enroot_lifecycle")
+OURS = ("--container-image", "--container-name")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A job, or one component of a heterogeneous job, with the options that select its nodes."""
+
+    job: int
+    options: list[str]
+
+
+def in_a_step() -> bool:
+    step = os.environ.get("SLURM_STEP_ID", "")
+    return is_number(step) and step not in RESERVED_STEPS
+
+
+def het_groups() -> range:
+    size = os.environ.get("SLURM_HET_SIZE", "")
+    return range(int(size) if is_number(size) else 0)
+
+
+def parts_of(srun_options: Sequence[str]) -> tuple[list[Part], int]:
+    """The parts that a step runs in, and the id that its container's name bears."""
+    for option in srun_options:
+        if option.startswith(OURS):
+            raise BadInput(f"{option.partition('=')[0]} is set by this command", "use --image and --label")
+    options = split_options(srun_options)
+    job, groups = options.placement.get("jobid"), options.placement.get("het-group")
+    if job is not None and not is_number(job):
+        raise BadInput(f"--jobid={job} is not a job's id", "give the number that `squeue -o %A` shows")
+    leader = int(job or current_job())
+    if groups is None:
+        return [Part(leader, options.placement_args)], leader
+    parts = []
+    for group in _expand(groups):
+        # Slurm numbers the components on from the leader, except in a federation.
+        known = (
+            os.environ.get(f"SLURM_JOB_ID_HET_GROUP_{group}", "")
+            if os.environ.get("SLURM_JOB_ID") == str(leader)
+            else ""
+        )
+        component = int(known) if is_number(known) else leader + group
+        parts.append(Part(component, [*options.placement_args, f"--het-group={group}"]))
+    return parts, parts[0].job if len(parts) == 1 else leader
+
+
+def _expand(groups: str) -> list[int]:
+    if not re.fullmatch(r"[0-9]{1,3}(-[0-9]{1,3})?(,[0-9]{1,3}(-[0-9]{1,3})?)*", groups):
+        raise BadInput(f"--het-group={groups} is not a list of components", "write it like 1, 0,2 or 0-2")
+    spans = [span.split("-") for span in groups.split(",")]
+    return [group for span in spans for group in range(int(span[0]), int(span[-1]) + 1)] or [0]
+
+
+def ensure_steps(
+    image: str, label: str | None, srun_options: Sequence[str], more: Sequence[str]
+) -> tuple[list[list[str]], str]:
+    """The steps that make the container, and its name."""
+    parts, name_id = parts_of(srun_options)
+    steps = [
+        [
+            *commands.ensure_command(image, part.job, label, part.options, SELF),
+            *more,
+            *[f"--name-id={name_id}"] * (name_id != part.job),
+        ]
+        for part in parts
+    ]
+    return steps, commands.container_name(image, name_id, label)
+
+
+def run_steps(steps: Sequence[Sequence[str]], capture: bool = False) -> tuple[int, list[str]]:
+    """Run them side by side. Returns the worst status, and the words that they printed."""
+    try:
+        running = [
+            subprocess.Popen(step, stdout=subprocess.PIPE if capture else None, text=True) for step in steps
+        ]
+    except FileNotFoundError:
+        raise Failure("srun is not on the PATH", "add Slurm's bin directory to it") from None
+    printed = [word for process in running for word in (process.communicate()[0] or "").split()]
+    return max(abs(process.returncode) for process in running), printed
+
+
+def pinned(srun_options: Sequence[str], nodes: Sequence[str]) -> list[str]:
+    """Where the options leave Slurm a choice of nodes, the step must make the same one as the helper step."""
+    placement = split_options(srun_options).placement
+    fixed = (
+        {"relative", "nodefile"} & placement.keys()
+        or ("nodelist" in placement and "nodes" not in placement)
+        or placement.get("distribution", "").startswith("arbitrary")
+        or len(_expand(placement.get("het-group", "0"))) > 1
+    )
+    return [*srun_options, *([] if fixed else [f"--nodelist={','.join(sorted(nodes))}"])]
+
+
+def release_steps(more: Sequence[str]) -> list[list[str]]:
+    groups = [f"--het-group=0-{het_groups()[-1]}"] if het_groups() else []
+    parts, leader = parts_of(groups)
+    return [
+        commands.helper_step(
+            part.options,
+            [*SELF, "release", "--local", f"--job={part.job}", f"--job={leader}", *more],
+            aloud=True,
+        )
+        for part in parts
+    ]

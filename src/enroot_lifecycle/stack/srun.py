@@ -1,0 +1,60 @@
+"""Tells the options of srun that choose a step's nodes from the rest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from enroot_lifecycle.errors import BadInput
+
+SHORT = {
+    "w": "nodelist",
+    "F": "nodefile",
+    "x": "exclude",
+    "N": "nodes",
+    "n": "ntasks",
+    "r": "relative",
+    "m": "distribution",
+    "c": "cpus-per-task",
+    "G": "gpus",
+    "C": "constraint",
+}
+PLACING = {*SHORT.values(), "jobid", "het-group", "gres", "gpus-per-node", "gpus-per-task"}
+PLACING |= {f"ntasks-per-{unit}" for unit in ("node", "gpu", "socket", "core")}
+# Short options with no value, which may stand before another in one word.
+FLAGS = "EHlOQsuvXZ"
+
+
+@dataclass(frozen=True)
+class Options:
+    placement: dict[str, str]
+    others: list[str]
+
+    @property
+    def placement_args(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in self.placement.items()]
+
+
+def split_options(options: Sequence[str]) -> Options:
+    placement, others, words = {}, [], iter(options)
+    for word in words:
+        if word == ":":
+            raise BadInput("one call cannot describe several components with ':'", "use --het-group")
+        if word.startswith("--"):
+            name, _, value = word[2:].partition("=")
+            # srun takes any unambiguous start of a name.
+            meant = (
+                [name]
+                if name in PLACING
+                else [full for full in PLACING if len(name) > 3 and full.startswith(name)]
+            )
+            name, flags = meant[0] if len(meant) == 1 else "", ""
+        else:
+            rest = word[1:].lstrip(FLAGS) if word.startswith("-") else ""
+            name, value, flags = SHORT.get(rest[:1], ""), rest[1:], word[: -len(rest)]
+        if not name:
+            others.append(word)
+            continue
+        others += [flags] * (len(flags) > 1)
+        placement[name] = value or next(words, "")
+        if not placement[name]:
+            raise BadInput(f"{word} needs a value", "see srun --help")
+    return Options(placement, others)

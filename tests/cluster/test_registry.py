@@ -1,0 +1,167 @@
+"""Images from a registry, through the real enroot."""
+
+import base64
+import json
+import os
+
+import pytest
+
+from harness.product import finish_job, leftovers, logged, start_job
+from lab.users import ANA, BEN
+
+pytestmark = pytest.mark.pyxis
+
+CACHE = "/var/cache/enroot/user-1500/enroot-lifecycle-1500/v1"
+SHOW = "srun --container-name=main_$SLURM_JOB_ID:no_exec cat /etc/release"
+
+
+@pytest.fixture
+def push(cluster, registry):
+    def push(release, name="team/app:latest"):
+        (cluster.tree / "etc/release").write_text(f"{release}\n")
+        return registry.push(cluster.tree, name)
+
+    return push
+
+
+def pull(cluster, image, user=ANA, node="n1", **options):
+    cluster.run(["srun", "-w", node, "true"], user=user)
+    return cluster.run(["enroot-lifecycle", "pull", image], node, user, **options)
+
+
+def output_of(cluster, script, *options, **who):
+    job = cluster.sbatch(script, *options, **who)
+    assert cluster.wait(job) == "COMPLETED", cluster.output(job)
+    return cluster.output(job)
+
+
+def in_cache(cluster, node="n1"):
+    return sorted(path.name.partition(".")[0] for path in cluster.path(node, CACHE).iterdir())
+
+
+def imports(cluster):
+    return sum(": imported" in line and "another" not in line for node in cluster.nodes for line in cluster.syslog(node))
+
+
+def test_an_image_is_imported_once_and_a_moved_tag_gives_the_new_one(cluster, push):
+    image = push("one")
+    spellings = [image, image.replace("#", "/"), f"docker://{image.removesuffix(':latest')}"]
+    assert [output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={name}") for name in spellings] == ["one\n"] * 3
+    assert imports(cluster) == 1
+    digest = pull(cluster, image).stdout.split("/")[-2].partition("-")[2].replace("-", ":")
+    push("two")
+    pinned = image.replace(":latest", f"@{digest}")
+    assert [output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={name}") for name in (image, pinned)] == ["two\n", "one\n"]
+    assert (imports(cluster), leftovers(cluster, "n1")) == (2, [])
+    assert cluster.run(["find", CACHE, "!", "-uid", ANA.uid, "-o", "-name", "lease.*"], "n1").stdout == ""
+    assert cluster.run(["ls", CACHE], "n1", BEN, check=False).returncode != 0
+
+
+def test_in_a_shared_cache_one_node_imports_and_a_job_keeps_its_image(cluster, push):
+    cluster.deploy(images={"cache": f"{cluster.shared}/cache-$UID"})
+    image = push("one")
+    jobs = [cluster.sbatch(SHOW, "-N2", f"--comment=enroot:main={image}") for _ in range(4)]
+    assert [(cluster.wait(job), cluster.output(job)) for job in jobs] == [("COMPLETED", "one\none\n")] * 4
+    assert imports(cluster) == 1
+    job = start_job(cluster, f"enroot-lifecycle srun --image {image} -N1 -wn1 -- true", "-N2")
+    push("two")
+    late = ["enroot-lifecycle", "srun", "--image", image, f"--jobid={job}", "-N1", "-wn2", "--", "cat", "/etc/release"]
+    assert cluster.run(late, user=ANA).stdout == "one\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "where", "cause", "tries"),
+    [
+        (403, "manifests", "refused access (403)", 1),
+        (404, "manifests", "no such image (404)", 1),
+        (429, "manifests", "limiting requests (429)", 3),
+        ("cut", "blobs", "the connection was cut", 3),
+        ("stall", "blobs", "the registry stalled", 3),
+    ],
+)
+def test_a_fault_is_named_and_leaves_no_partial_file(cluster, registry, push, fault, where, cause, tries):
+    cluster.deploy(images={"stall_timeout": "1s"})
+    image = push("one")
+    registry.fail(fault, where)
+    result = pull(cluster, image, check=False)
+    assert (result.returncode, result.stderr.count("Trying again") + 1) == (1, tries)
+    assert cause in result.stderr.splitlines()[-2]
+    assert cluster.run(["find", "/tmp", os.path.dirname(os.path.dirname(CACHE)), "-type", "f"], "n1").stdout == ""
+    assert in_cache(cluster) == []
+
+
+def test_a_fault_that_passes_is_retried(cluster, registry, push):
+    image = push("one")
+    registry.fail(503, "blobs", times=1)
+    assert "imported" in pull(cluster, image).stderr
+
+
+def test_a_time_out_in_the_prolog_leaves_nothing_running_or_partial(cluster, registry, push):
+    cluster.deploy(precreate={"timeout": "4s"})
+    image = push("one")
+    registry.fail("stall", "blobs")
+    job = start_job(cluster, "", "-wn1", f"--comment=enroot:main={image}")
+    assert "timed out" in logged(cluster, "n1", job, "refused")[0]["reason"]
+    assert (cluster.run(["pgrep", "curl"], "n1", check=False).stdout, in_cache(cluster), os.listdir(cluster.path("n1", "/tmp"))) == ("", [], [])
+    finish_job(cluster, job)
+
+
+def test_with_the_registry_down_a_cached_image_is_used(cluster, registry, push):
+    pull(cluster, image := push("one"))
+    registry.front.terminate()
+    registry.front.wait()
+    assert output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={image}") == "one\n"
+    assert "warning: the registry cannot be reached" in logged(cluster, "n1", 2, "made")[0]["reason"]
+
+
+def test_the_users_credentials_are_used_and_never_logged(cluster, registry, push):
+    image, token = push("one"), base64.b64encode(b"ana:s3cret").decode()
+    registry.fail("login", token)
+    assert "refused access (401)" in pull(cluster, image, check=False).stderr
+    for password in ("wr0ng", "s3cret"):
+        cluster.wait(cluster.sbatch("true", "-wn2", f"--comment=enroot:main=ana:{password}@{image}"))
+    write = "mkdir -p .config/enroot; echo 'machine localhost login ana password s3cret' >.config/enroot/.credentials"
+    cluster.run(["sh", "-c", write], user=ANA, cwd=ANA.home)
+    assert output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={image}") == "one\n"
+    written = [cluster.run(["grep", "-rh", "", "/var/lib/enroot-lifecycle"], node).stdout + str(cluster.syslog(node)) for node in cluster.nodes]
+    assert "(401)" in written[1] and "made main_" in written[1]
+    assert not [secret for secret in ("s3cret", "wr0ng", token) if secret in str(written)]
+
+
+def test_the_sites_proxy_is_used(cluster, registry, push):
+    image = push("one")
+    with open(cluster.path(None, cluster.enroot_conf), "a") as conf:
+        conf.write("http_proxy http://localhost:5000\n")
+    output_of(cluster, "true", "-wn1", f"--comment=enroot:main={image}")
+    assert registry.requests("GET http://localhost:5000/v2/team/app/blobs")
+
+
+def test_a_site_can_turn_the_prologs_imports_off(cluster, push):
+    cluster.deploy(images={"prolog_imports": False})
+    image = push("one")
+    output_of(cluster, "true", "-wn1", f"--comment=enroot:main={image}")
+    assert "may not import" in logged(cluster, "n1", 1, "refused")[0]["reason"]
+    pull(cluster, image)
+    assert output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={image}") == "one\n"
+
+
+def test_warm_takes_a_reference(cluster, push):
+    cluster.deploy(store={"budget": "50%"})
+    cluster.run(["enroot-lifecycle", "warm", image := push("one"), "--user=ana"], "n1")
+    output_of(cluster, "true", "-wn1", f"--comment=enroot:main={image}")
+    assert ", in the store; " in logged(cluster, "n1", 1, "made")[0]["reason"]
+
+
+@pytest.mark.parametrize("squashfuse", [0, 1])
+def test_the_importer_serves_unchanged_jobs(cluster, push, squashfuse):
+    cluster.deploy(pyxis={"importer": True}, images={"budget": "0"}, cleanup={"min_age": "0s", "layers_idle_after": "0s"})
+    rendered = cluster.path(None, "/usr/share/enroot-lifecycle/plugstack.conf").read_text().splitlines()[1]
+    cluster.configure(plugstack=f"{rendered.split(maxsplit=2)[2]} use_squashfuse={squashfuse}")
+    image = push("one")
+    script = f"srun --container-image={image} cat /etc/release 2>/dev/null\n" * 2
+    assert (output_of(cluster, script, "-wn1"), imports(cluster)) == ("one\none\n", 1)
+    assert cluster.run(["find", CACHE, "-name", "lease.*"], "n1").stdout == ""
+    missing = cluster.run(["srun", "-wn1", f"--container-image={image}x", "true"], user=ANA, check=False)
+    assert "no such image (404)" in missing.stderr
+    swept = json.loads(cluster.run(["enroot-lifecycle", "sweep", "--json"], "n1").stdout)["removed"]
+    assert [entry["kind"] for entry in swept].count("pulled") == 1
