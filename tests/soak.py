@@ -1,4 +1,4 @@
-"""`make soak`: hundreds of real jobs, while jobs, hooks and daemons are cut off and a sweep runs without pause."""
+"""`make soak`: hundreds of real jobs, with jobs, hooks and daemons cut off, under a constant sweep."""
 
 import json
 import os
@@ -47,7 +47,13 @@ def kill_a_hook(product):
 
 def soak(lab, product, total):
     chance, done, stop = random.Random(1), Counter(), threading.Event()
-    deploy(lab, product, cleanup={"min_age": "0s"}, precreate={"trusted_image_dirs": ["/opt/images"]}, store={"idle_after": "5s"})
+    deploy(
+        lab,
+        product,
+        cleanup={"min_age": "0s"},
+        precreate={"trusted_image_dirs": ["/opt/images"]},
+        store={"idle_after": "5s"},
+    )
     image = squash(busybox_tree(lab.shared / "tree"), lab.shared / "image.sqsh")
     lab.run(["install", "-D", "-m644", image, "/opt/images/image.sqsh"])
 
@@ -75,14 +81,20 @@ def soak(lab, product, total):
             if len(jobs) == total or len(queue()) >= AT_ONCE:
                 time.sleep(0.1)
                 continue
-            step = "srun -N1 --container-name=main_$SLURM_JOB_ID:no_exec true" * (lab.pyxis and chance.random() < 0.2)
+            step = "srun -N1 --container-name=main_$SLURM_JOB_ID:no_exec true" * (
+                lab.pyxis and chance.random() < 0.2
+            )
             request = chance.choice(["none", f"enroot:main={image}", "enroot:main=/opt/images/image.sqsh"])
             script = SCRIPT.format(shared=lab.shared, step=step, turns=chance.randint(1, 10))
             options = [f"--nodes={chance.choice([1, 1, 2])}", f"--comment={request}", "--open-mode=append"]
             jobs.append(lab.sbatch(script, *options, user=chance.choice(USERS)))
             mishap = chance.random()
             if mishap < 0.15 and (running := queue("--states=R")):
-                what, job = ("cancels", chance.choice(running)) if mishap < 0.08 else ("requeues", chance.choice(running))
+                what, job = (
+                    ("cancels", chance.choice(running))
+                    if mishap < 0.08
+                    else ("requeues", chance.choice(running))
+                )
                 command = ["scancel"] if what == "cancels" else ["scontrol", "requeue"]
                 if lab.run([*command, job], check=False).returncode == 0:
                     done[what] += 1

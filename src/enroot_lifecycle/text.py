@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -41,10 +39,10 @@ def is_number(text: str) -> bool:
 
 def redact(text: str) -> str:
     """Without the passwords and tokens that references, URLs and headers may hold."""
-    text = (
-        re.sub(r"(?<![^\s/='\"])([^\s/@:='\"]+):[^\s/]+@(?!sha256:)", r"\1:***@", text)
-        if "@" in text
-        else text
-    )
-    text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text) if "?" in text else text
-    return re.sub(r"\b(Bearer|Basic) \S+", r"\1 ***", text) if "B" in text else text
+    if not any(sign in text for sign in ("@", "?", "Bearer ", "Basic ")):
+        return text
+    import re
+
+    text = re.sub(r"(?<![^\s/='\"])([^\s/@:='\"]+):[^\s/]+@(?!sha256:)", r"\1:***@", text)
+    text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
+    return re.sub(r"\b(Bearer|Basic) \S+", r"\1 ***", text)

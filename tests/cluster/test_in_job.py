@@ -34,7 +34,11 @@ def without_hooks(cluster):
 
 
 def test_ensure_returns_the_prologs_container(cluster):
-    script = f"enroot-lifecycle ensure ./image.sqsh; enroot-lifecycle ensure {cluster.image} --label main; ls -A {DATA}"
+    script = f"""
+    enroot-lifecycle ensure ./image.sqsh
+    enroot-lifecycle ensure {cluster.image} --label main
+    ls -A {DATA}
+    """
     assert output_of(cluster, script, "-wn1", REQUEST) == ["main_1", "main_1", "pyxis_main_1"]
 
 
@@ -64,14 +68,20 @@ def test_ensure_refuses_a_label_that_names_another_image(cluster):
     """
     assert output_of(cluster, script, "-wn1", REQUEST) == [
         "mine_1",
-        *(f"enroot-lifecycle: {name} is a container of another image, {cluster.image}" for name in ("main_1", "mine_1")),
+        *(
+            f"enroot-lifecycle: {name} is a container of another image, {cluster.image}"
+            for name in ("main_1", "mine_1")
+        ),
     ]
 
 
 def test_a_sweep_takes_what_ensure_made_when_no_hook_ran(cluster):
     output_of(cluster, "true", "-wn1")
     cluster.run(["sh", "-c", "rm /etc/slurm/*log.d/50-*"])
-    assert "no epilog will remove mine_2" in output_of(cluster, "enroot-lifecycle ensure ./image.sqsh --label mine", "-wn1")[0]
+    assert (
+        "no epilog will remove mine_2"
+        in output_of(cluster, "enroot-lifecycle ensure ./image.sqsh --label mine", "-wn1")[0]
+    )
     cluster.run(["enroot-lifecycle", "sweep"], "n1")
     assert leftovers(cluster, "n1") == []
 
@@ -97,18 +107,32 @@ def test_with_no_hooks_and_no_cluster_file(cluster, scope):
 @pytest.mark.pyxis
 @pytest.mark.parametrize(
     ("options", "nodes"),
-    [("-N1 -w n2", ["n2"]), ("--nodes 1 --exclude=n1", ["n2"]), ("-N1 -n3", ["n1"] * 3), ("-lN1 -r1", ["0: n2"]), ("", ["n1", "n2"])],
+    [
+        ("-N1 -n1 -w n2", ["n2"]),
+        ("--nodes 1 -n 1 --exclude=n1", ["n2"]),
+        ("-N1 -n3", ["n1"] * 3),
+        ("-lN1 -n1 -r1", ["0: n2"]),
+        ("", ["n1", "n2"]),
+    ],
 )
 def test_srun_ensures_on_the_steps_nodes_and_no_others(cluster, options, nodes):
-    job = start_job(cluster, f"enroot-lifecycle srun --image ./image.sqsh {options} --overlap -- sh -c 'echo $SLURMD_NODENAME'", "-N2", "-n6" if "n3" in options else "-n2")
+    job = start_job(
+        cluster,
+        f"enroot-lifecycle srun --image ./image.sqsh {options} --overlap -- sh -c 'echo $SLURMD_NODENAME'",
+        "-N2",
+        "-n6" if "n3" in options else "-n2",
+    )
     assert sorted(cluster.output(job).splitlines()) == nodes
-    assert [node for node in cluster.nodes if containers(cluster, node)] == sorted({name[-2:] for name in nodes})
+    assert [node for node in cluster.nodes if containers(cluster, node)] == sorted(
+        {name[-2:] for name in nodes}
+    )
 
 
 @pytest.mark.pyxis
 def test_srun_uses_the_prologs_container_and_passes_on_input_and_status(cluster):
     script = f"""
-    echo typed | enroot-lifecycle srun --image ./image.sqsh --container-writable -- sh -c 'cat >/etc/new; exit 7' 2>/dev/null || echo $?
+    echo typed | enroot-lifecycle srun --image ./image.sqsh --container-writable -- \
+        sh -c 'cat >/etc/new; exit 7' 2>/dev/null || echo $?
     cat {DATA}/pyxis_main_1/etc/new
     """
     assert (output_of(cluster, script, "-wn1", REQUEST), leftovers(cluster, "n1")) == (["7", "typed"], [])
@@ -117,7 +141,18 @@ def test_srun_uses_the_prologs_container_and_passes_on_input_and_status(cluster)
 @pytest.mark.pyxis
 def test_print_starts_nothing_and_its_lines_work(cluster):
     job = start_job(cluster, "", "-N2")
-    command = ["enroot-lifecycle", "srun", "--print", "--image=./image.sqsh", f"--jobid={job}", "-N1", "-wn2", "--", "echo", "a b"]
+    command = [
+        "enroot-lifecycle",
+        "srun",
+        "--print",
+        "--image=./image.sqsh",
+        f"--jobid={job}",
+        "-N1",
+        "-wn2",
+        "--",
+        "echo",
+        "a b",
+    ]
     printed = cluster.run(command, user=ANA).stdout
     assert containers(cluster, "n2") == []
     assert cluster.run(["sh", "-ec", printed], user=ANA).stdout == "n2\na b\n"
@@ -179,7 +214,11 @@ def test_with_the_wrapper_unchanged_steps_do_not_race(cluster):
     squash(cluster.tree, cluster.image)
     cluster.deploy(enroot={"wrapper": True})
     cluster.run(["ln", "-s", "/usr/libexec/enroot-lifecycle/bin/enroot", "/usr/local/sbin/"])
-    script = story.script(pyxis=True).replace("#SBATCH --comment", "#").replace("--overlap", "--overlap --container-image=./image.sqsh")
+    script = (
+        story.script(pyxis=True)
+        .replace("#SBATCH --comment", "#")
+        .replace("--overlap", "--overlap --container-image=./image.sqsh")
+    )
     job = cluster.sbatch(script)
     assert (cluster.wait(job), sorted(cluster.output(job).splitlines())) == ("COMPLETED", story.EXPECTED)
     assert (logged(cluster, "n1", job, "made"), leftovers(cluster, "n1")) == ([], [])
@@ -188,7 +227,9 @@ def test_with_the_wrapper_unchanged_steps_do_not_race(cluster):
 def example(cluster, name, *arguments, replace=("", "")):
     (cluster.shared / name).write_text((EXAMPLES / name).read_text().replace(*replace))
     assert cluster.run(["enroot-lifecycle", "lint", name], user=ANA).returncode == 0
-    return int(cluster.run(["sbatch", "--parsable", "--output=slurm-%j.out", name, *arguments], user=ANA).stdout)
+    return int(
+        cluster.run(["sbatch", "--parsable", "--output=slurm-%j.out", name, *arguments], user=ANA).stdout
+    )
 
 
 @pytest.mark.needs("shellcheck")
@@ -199,14 +240,19 @@ def test_the_examples_pass_shellcheck():
 @pytest.mark.pyxis
 def test_the_array_example(cluster):
     assert cluster.wait(job := example(cluster, "array.sbatch")) == "COMPLETED"
-    assert sorted(cluster.output(task) for task in range(job, job + 4)) == [f"task {n}\n" for n in (1, 2, 3, 4)]
+    assert sorted(cluster.output(task) for task in range(job, job + 4)) == [
+        f"task {n}\n" for n in (1, 2, 3, 4)
+    ]
 
 
 @pytest.mark.pyxis
 def test_the_multi_node_example(cluster, registry):
     registry.push(cluster.tree, "nvidia/pytorch:25.01-py3")
     job = example(cluster, "multi-node.sbatch", replace=("nvcr.io", registry.host))
-    assert (cluster.wait(job), sorted(cluster.output(job).splitlines())) == ("COMPLETED", ["rank 0 on n1", "rank 1 on n2"])
+    assert (cluster.wait(job), sorted(cluster.output(job).splitlines())) == (
+        "COMPLETED",
+        ["rank 0 on n1", "rank 1 on n2"],
+    )
 
 
 @pytest.mark.pyxis
@@ -214,7 +260,11 @@ def test_the_multi_node_example(cluster, registry):
 def test_the_serving_example(cluster, registry, hooks):
     data = DATA if hooks else without_hooks(cluster)
     job = example(cluster, "serving.sbatch", "./image.sqsh", registry.push(cluster.tree, "worker:1"))
-    cluster.until(lambda: "a shell in" in cluster.output(job) or cluster.state(job) == "FAILED", "the service", timeout=120)
+    cluster.until(
+        lambda: "a shell in" in cluster.output(job) or cluster.state(job) == "FAILED",
+        "the service",
+        timeout=120,
+    )
     assert "a shell in" in cluster.output(job), cluster.output(job)
     assert {path.parent.name: path.read_text().strip() for path in cluster.shared.glob("*/report")} == {
         "router": "uid 1500",
@@ -226,7 +276,9 @@ def test_the_serving_example(cluster, registry, hooks):
     made = [name for node in cluster.nodes for name in containers(cluster, node, data)]
     assert sorted(name.partition("-")[0] for name in made) == ["pyxis_image", "pyxis_worker"]
     shell = cluster.output(job).splitlines()[-1].partition(": ")[2]
-    typed = cluster.run(["script", "-qec", f"{shell} -c {shlex.quote('cat /etc/tools')}", "/dev/null"], user=ANA)
+    typed = cluster.run(
+        ["script", "-qec", f"{shell} -c {shlex.quote('cat /etc/tools')}", "/dev/null"], user=ANA
+    )
     assert typed.stdout.split() == ["installed"]
     (cluster.shared / "stop").touch()
     assert cluster.wait(job) == "COMPLETED", cluster.output(job)

@@ -40,18 +40,26 @@ def in_cache(cluster, node="n1"):
 
 
 def imports(cluster):
-    return sum(": imported" in line and "another" not in line for node in cluster.nodes for line in cluster.syslog(node))
+    return sum(
+        ": imported" in line and "another" not in line
+        for node in cluster.nodes
+        for line in cluster.syslog(node)
+    )
 
 
 def test_an_image_is_imported_once_and_a_moved_tag_gives_the_new_one(cluster, push):
     image = push("one")
     spellings = [image, image.replace("#", "/"), f"docker://{image.removesuffix(':latest')}"]
-    assert [output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={name}") for name in spellings] == ["one\n"] * 3
+    assert [output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={name}") for name in spellings] == [
+        "one\n"
+    ] * 3
     assert imports(cluster) == 1
     digest = pull(cluster, image).stdout.split("/")[-2].partition("-")[2].replace("-", ":")
     push("two")
     pinned = image.replace(":latest", f"@{digest}")
-    assert [output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={name}") for name in (image, pinned)] == ["two\n", "one\n"]
+    assert [
+        output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={name}") for name in (image, pinned)
+    ] == ["two\n", "one\n"]
     assert (imports(cluster), leftovers(cluster, "n1")) == (2, [])
     assert cluster.run(["find", CACHE, "!", "-uid", ANA.uid, "-o", "-name", "lease.*"], "n1").stdout == ""
     assert cluster.run(["ls", CACHE], "n1", BEN, check=False).returncode != 0
@@ -65,7 +73,18 @@ def test_in_a_shared_cache_one_node_imports_and_a_job_keeps_its_image(cluster, p
     assert imports(cluster) == 1
     job = start_job(cluster, f"enroot-lifecycle srun --image {image} -N1 -wn1 -- true", "-N2")
     push("two")
-    late = ["enroot-lifecycle", "srun", "--image", image, f"--jobid={job}", "-N1", "-wn2", "--", "cat", "/etc/release"]
+    late = [
+        "enroot-lifecycle",
+        "srun",
+        "--image",
+        image,
+        f"--jobid={job}",
+        "-N1",
+        "-wn2",
+        "--",
+        "cat",
+        "/etc/release",
+    ]
     assert cluster.run(late, user=ANA).stdout == "one\n"
 
 
@@ -86,7 +105,10 @@ def test_a_fault_is_named_and_leaves_no_partial_file(cluster, registry, push, fa
     result = pull(cluster, image, check=False)
     assert (result.returncode, result.stderr.count("Trying again") + 1) == (1, tries)
     assert cause in result.stderr.splitlines()[-2]
-    assert cluster.run(["find", "/tmp", os.path.dirname(os.path.dirname(CACHE)), "-type", "f"], "n1").stdout == ""
+    assert (
+        cluster.run(["find", "/tmp", os.path.dirname(os.path.dirname(CACHE)), "-type", "f"], "n1").stdout
+        == ""
+    )
     assert in_cache(cluster) == []
 
 
@@ -102,7 +124,11 @@ def test_a_time_out_in_the_prolog_leaves_nothing_running_or_partial(cluster, reg
     registry.fail("stall", "blobs")
     job = start_job(cluster, "", "-wn1", f"--comment=enroot:main={image}")
     assert "timed out" in logged(cluster, "n1", job, "refused")[0]["reason"]
-    assert (cluster.run(["pgrep", "curl"], "n1", check=False).stdout, in_cache(cluster), os.listdir(cluster.path("n1", "/tmp"))) == ("", [], [])
+    assert (
+        cluster.run(["pgrep", "curl"], "n1", check=False).stdout,
+        in_cache(cluster),
+        os.listdir(cluster.path("n1", "/tmp")),
+    ) == ("", [], [])
     finish_job(cluster, job)
 
 
@@ -120,10 +146,14 @@ def test_the_users_credentials_are_used_and_never_logged(cluster, registry, push
     assert "refused access (401)" in pull(cluster, image, check=False).stderr
     for password in ("wr0ng", "s3cret"):
         cluster.wait(cluster.sbatch("true", "-wn2", f"--comment=enroot:main=ana:{password}@{image}"))
-    write = "mkdir -p .config/enroot; echo 'machine localhost login ana password s3cret' >.config/enroot/.credentials"
+    login = "machine localhost login ana password s3cret"
+    write = f"mkdir -p .config/enroot; echo {login} >.config/enroot/.credentials"
     cluster.run(["sh", "-c", write], user=ANA, cwd=ANA.home)
     assert output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={image}") == "one\n"
-    written = [cluster.run(["grep", "-rh", "", "/var/lib/enroot-lifecycle"], node).stdout + str(cluster.syslog(node)) for node in cluster.nodes]
+    written = [
+        cluster.run(["grep", "-rh", "", "/var/lib/enroot-lifecycle"], node).stdout + str(cluster.syslog(node))
+        for node in cluster.nodes
+    ]
     assert "(401)" in written[1] and "made main_" in written[1]
     assert not [secret for secret in ("s3cret", "wr0ng", token) if secret in str(written)]
 
@@ -154,7 +184,9 @@ def test_warm_takes_a_reference(cluster, push):
 
 @pytest.mark.parametrize("squashfuse", [0, 1])
 def test_the_importer_serves_unchanged_jobs(cluster, push, squashfuse):
-    cluster.deploy(pyxis={"importer": True}, images={"budget": "0"}, cleanup={"min_age": "0s", "layers_idle_after": "0s"})
+    cluster.deploy(
+        pyxis={"importer": True}, images={"budget": "0"}, cleanup={"min_age": "0s", "layers_idle_after": "0s"}
+    )
     rendered = cluster.path(None, "/usr/share/enroot-lifecycle/plugstack.conf").read_text().splitlines()[1]
     cluster.configure(plugstack=f"{rendered.split(maxsplit=2)[2]} use_squashfuse={squashfuse}")
     image = push("one")

@@ -39,7 +39,8 @@ def job(cluster, request):
 
 def test_exec_joins_a_running_container_and_enroot_list_shows_it(job):
     script = """
-    step --container-mounts=$PWD:/mnt sh -c 'echo first >/tmp/note; touch /mnt/up; until [ -e /mnt/down ]; do sleep 0.05; done' &
+    step --container-mounts=$PWD:/mnt \
+        sh -c 'echo first >/tmp/note; touch /mnt/up; until [ -e /mnt/down ]; do sleep 0.05; done' &
     until [ -e up ]; do sleep 0.05; done
     enroot list -f | awk -v name=pyxis_$name '$1 == name && $2 ~ /^[0-9]+$/ { print "running" }'
     srun --overlap --container-name=$name:exec cat /tmp/note
@@ -52,14 +53,16 @@ def test_exec_joins_a_running_container_and_enroot_list_shows_it(job):
 def test_remapping_and_writing(job):
     script = """
     step --container-remap-root --container-writable sh -c 'id -u; echo new >/etc/new; mv /home /moved'
-    step --no-container-remap-root --container-readonly sh -c 'id -u; cat /etc/new; touch /moved/x 2>&1 || true'
+    step --no-container-remap-root --container-readonly \
+        sh -c 'id -u; cat /etc/new; touch /moved/x 2>&1 || true'
     """
     assert job(script) == ["0", "1500", "new", "touch: /moved/x: Read-only file system"]
 
 
 def test_saving(job):
     script = """
-    step --container-writable --container-save=$PWD/saved.sqsh sh -c 'echo new >/etc/new; rm /bin/vi' 2>/dev/null
+    step --container-writable --container-save=$PWD/saved.sqsh \
+        sh -c 'echo new >/etc/new; rm /bin/vi' 2>/dev/null
     srun --container-image=./saved.sqsh sh -c 'cat /etc/new; [ -e /bin/vi ] || echo gone'
     """
     assert job(script) == ["new", "gone"]
@@ -90,7 +93,8 @@ def test_installing_and_upgrading_packages(cluster, job):
     for version in (1, 2):
         package = cluster.shared / f"v{version}"
         for name, text in {
-            "DEBIAN/control": f"Package: tool\nVersion: {version}\nArchitecture: all\nMaintainer: none\nDescription: x\n",
+            "DEBIAN/control": f"Package: tool\nVersion: {version}\n"
+            "Architecture: all\nMaintainer: none\nDescription: x\n",
             "opt/tool/version": f"{version}\n",
             f"opt/tool/only-{version}/file": "",
         }.items():
@@ -102,7 +106,8 @@ def test_installing_and_upgrading_packages(cluster, job):
     )
     squash(cluster.tree, cluster.image)
     script = """
-    step --container-remap-root --container-writable --container-mounts=$PWD:/mnt dpkg --log=/dev/null -i /mnt/v2.deb >/dev/null
+    step --container-remap-root --container-writable --container-mounts=$PWD:/mnt \
+        dpkg --log=/dev/null -i /mnt/v2.deb >/dev/null
     step sh -c 'cat /opt/tool/version; ls /opt/tool'
     """
     assert job(script) == ["2", "only-2", "version"]
@@ -110,11 +115,10 @@ def test_installing_and_upgrading_packages(cluster, job):
 
 def test_array_tasks_share_one_copy_and_no_container(cluster):
     script = (
-        PRELUDE
-        + "step --container-writable sh -c 'ls /etc/task-* 2>/dev/null; touch /etc/task-$SLURM_JOB_ID; echo alone'"
+        PRELUDE + "step --container-writable sh -c 'touch /etc/task-$SLURM_JOB_ID; ls /etc | grep -c task-'"
     )
     array = cluster.sbatch(script, "-wn1", "--array=1-4", "--comment=enroot:main=./image.sqsh", user=BEN)
     assert cluster.wait(array) == "COMPLETED"
-    assert [cluster.output(job) for job in range(array, array + 4)] == ["alone\n"] * 4
+    assert [cluster.output(job) for job in range(array, array + 4)] == ["1\n"] * 4
     assert sum("unpacked" in line for line in cluster.syslog("n1")) == 1
     assert leftovers(cluster, "n1") == []

@@ -29,7 +29,10 @@ class Registry:
         lab.popen(["docker-registry", "serve", self.directory / "config.yml"], **quiet)
         self.fail(None)
         self.front = lab.popen([SYSTEM_PYTHON, "-c", FAULTY_FRONT.read_text(), self.directory], **quiet)
-        lab.until(lambda: len(lab.run(["ss", "-Hltn", "sport = :5000 or sport = :5001"]).stdout.splitlines()) >= 2, "the registry")
+        lab.until(
+            lambda: len(lab.run(["ss", "-Hltn", "sport = :5000 or sport = :5001"]).stdout.splitlines()) >= 2,
+            "the registry",
+        )
         with open(lab.path(None, lab.enroot_conf), "a") as conf:
             conf.write("ENROOT_ALLOW_HTTP y\n")
 
@@ -50,16 +53,24 @@ class Registry:
             content = content if isinstance(content, bytes) else json.dumps(content).encode()
             digest = hashlib.sha256(content).hexdigest()
             (layout / "blobs/sha256" / digest).write_bytes(content)
-            return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
+            return {
+                "mediaType": f"application/vnd.oci.image.{kind}",
+                "digest": f"sha256:{digest}",
+                "size": len(content),
+            }
 
         config = {
             "architecture": subprocess.check_output(["dpkg", "--print-architecture"], text=True).strip(),
             "os": "linux",
+            "history": [{"created_by": "tar"}],
             "config": {"Env": ["PATH=/usr/bin:/bin"]},
             "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(archive).hexdigest()}"]},
         }
         layers = [blob("layer.v1.tar+gzip", gzip.compress(archive, 1))]
-        manifest = blob("manifest.v1+json", {"schemaVersion": 2, "config": blob("config.v1+json", config), "layers": layers})
+        manifest = blob(
+            "manifest.v1+json",
+            {"schemaVersion": 2, "config": blob("config.v1+json", config), "layers": layers},
+        )
         (layout / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [manifest]}))
         (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
         options = ["--quiet", "--insecure-policy", "--format=v2s2", "--dest-tls-verify=false"]

@@ -1,6 +1,7 @@
 """Whatever a job asks for, the hook exits 0, says why, and leaves no partial container."""
 
 import os
+import shutil
 import sys
 
 import pytest
@@ -122,8 +123,8 @@ def test_a_hung_directory_does_not_cost_the_job_its_others(site, hung, image):
 
 def test_a_time_out_in_mid_unpacking(site, any_strategy, image):
     stalls = site.bin / "unsquashfs"
-    real = run("cp", "-v", "/usr/bin/unsquashfs", site.bin / "real") and site.bin / "real"
-    stalls.write_text(f'#!/bin/sh\n{real} "$@"\ncase "$*" in *-dest*) exec tail -f /dev/null; esac\n')
+    real = shutil.copy("/usr/bin/unsquashfs", site.bin / "real")
+    stalls.write_text(f'#!/bin/sh\n{real} "$@"\ncase "$*" in *-dest*) exec tail -f {real}; esac\n')
     stalls.chmod(0o755)
     run("mount", "--bind", stalls, "/usr/bin/unsquashfs")
     try:
@@ -132,7 +133,7 @@ def test_a_time_out_in_mid_unpacking(site, any_strategy, image):
     finally:
         linux.detach("/usr/bin/unsquashfs")
     assert_refused(site, "timed out")
-    assert run("pgrep", "-u", ANA.uid, "-x", "tail", check=False).stdout == ""
+    assert run("pgrep", "-f", real, check=False).stdout == ""
 
 
 def test_a_user_who_stalls_their_own_hook_stalls_nobody_else(site, image):
@@ -173,21 +174,31 @@ def test_the_directories_are_made_even_without_a_state_directory(site, syslog):
 
 def test_a_job_with_no_container_imports_little_and_runs_nothing(site):
     script = (
-        "import sys; sys.path.append(sys.argv[1]); import json; before = set(sys.modules)\n"
+        "import sys; sys.path.append(sys.argv[1]); import os; before = set(sys.modules)\n"
         "from enroot_lifecycle.hooks.main import main\n"
         "main('prolog', sys.argv[2]); main('epilog', sys.argv[2])\n"
-        "print(*(name for name in set(sys.modules) - before if not name.startswith('enroot_lifecycle')))"
+        "print(*(n for n in set(sys.modules) - before if not n.startswith('enroot_lifecycle')))"
     )
     packages = os.path.dirname(sys.modules["enroot_lifecycle"].__path__[0])
     result = run(
         sys.executable, "-I", "-S", "-c", script, packages, site.settings.to_json(), env=site.environment(7)
     )
-    cheap = "__future__ _collections_abc _stat _struct errno fcntl fnmatch genericpath os os.path posixpath pwd select stat struct"
-    assert set(result.stdout.split()) <= set(cheap.split())
+    assert set(result.stdout.split()) <= {
+        "__future__",
+        "_json",
+        "_struct",
+        "errno",
+        "fcntl",
+        "pwd",
+        "select",
+        "struct",
+    }
     assert (site.squeue_calls(), site.events(), site.leftovers()) == (0, [], [])
 
 
-@pytest.mark.parametrize(("opted_in", "read_only", "status"), [(True, True, 1), (True, False, 0), (False, True, 0)])
+@pytest.mark.parametrize(
+    ("opted_in", "read_only", "status"), [(True, True, 1), (True, False, 0), (False, True, 0)]
+)
 def test_only_a_site_that_asks_for_it_drains_a_node_with_a_failed_disk(site, opted_in, read_only, status):
     site.configure(hooks={"drain_on_node_fault": opted_in})
     run("mount", "-o", "remount,ro" if read_only else "remount,rw", site.disk)

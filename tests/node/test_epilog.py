@@ -131,7 +131,7 @@ def test_of_one_users_two_jobs_only_the_ended_ones_containers_go(site, image, st
         "exec sh 3<{}/etc/release",
         "exec {}/bin/sh",
         "exec unshare -m sh -c 'mount --bind {} /mnt; exec sh'",
-        "exec unshare -m sh -c 'mount --rbind /run /mnt; cd /mnt/..$(realpath {} | sed s,/run,/mnt,); exec sh'",
+        "exec unshare -m sh -c 'mount --rbind /run /mnt; cd $(realpath {} | sed s,/run,/mnt,); exec sh'",
         "exec unshare -m sh -c 'mount --bind {} /mnt; cd /mnt; pivot_root . tmp; exec /bin/sh'",
     ],
     ids=["root", "cwd", "open file", "program", "mount elsewhere", "cwd elsewhere", "root elsewhere"],

@@ -66,7 +66,7 @@ def test_spellings_that_sites_use(spelling, path):
     ],
 )
 def test_spellings_that_are_refused(spelling, cause):
-    with pytest.raises(BadInput, match="^paths.data: ") as caught:
+    with pytest.raises(BadInput, match=r"^paths\.data: ") as caught:
         data_path(spelling)
     assert cause in caught.value.message and caught.value.hint
 
@@ -119,7 +119,8 @@ def test_a_wrong_file_gets_the_key_the_cause_and_a_hint(text, message, hint):
 
 def test_units():
     settings = file.parse(
-        "store = {budget = '1.5 GiB', idle_after = '1w2d'}\ncleanup = {layers_budget = '5%', min_age = '1h 30m'}"
+        "store = {budget = '1.5 GiB', idle_after = '1w2d'}\n"
+        "cleanup = {layers_budget = '5%', min_age = '1h 30m'}"
     )
     assert (settings.store.budget, settings.store.idle_after) == (3 << 29, 9 * 86400)
     assert (settings.cleanup.layers_budget, settings.cleanup.min_age) == (0.05, 5400)

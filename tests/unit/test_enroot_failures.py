@@ -33,8 +33,16 @@ def fetch(fp, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("complaints", "message", "tries"),
     [
-        ("[ERROR] URL https://r/v2 returned error code: 401 Unauthorized", "the registry refused access (401)", 1),
-        ("[ERROR] URL https://r/v2 returned error code: 404 Not Found", "the registry has no such image (404)", 1),
+        (
+            "[ERROR] URL https://r/v2 returned error code: 401 Unauthorized",
+            "the registry refused access (401)",
+            1,
+        ),
+        (
+            "[ERROR] URL https://r/v2 returned error code: 404 Not Found",
+            "the registry has no such image (404)",
+            1,
+        ),
         ("curl: (22) The requested URL returned error: 429", "the registry is limiting requests (429)", 3),
         ("[ERROR] URL https://r/v2 returned error code: 502 Bad Gateway", "the registry is failing (502)", 3),
         ("curl: (6) Could not resolve host: r", "the registry cannot be reached", 3),
@@ -42,7 +50,11 @@ def fetch(fp, tmp_path, monkeypatch):
         ("curl: (18) transfer closed\nChecksum mismatch: ab", "the connection was cut", 3),
         ("curl: (60) SSL certificate problem", "the TLS connection failed", 1),
         ("zstd: No space left on device\nChecksum mismatch: ab", "there is no space left", 1),
-        ("[INFO] Starting\n[ERROR] odd https://u:pw@r/x?token=1", "enroot import failed: [ERROR] odd https://u:***@r/x", 1),
+        (
+            "[INFO] Starting\n[ERROR] odd https://u:pw@r/x?token=1",
+            "enroot import failed: [ERROR] odd https://u:***@r/x",
+            1,
+        ),
     ],
 )
 def test_the_cause_is_named_and_only_what_may_pass_is_retried(fetch, complaints, message, tries):

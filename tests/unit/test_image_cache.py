@@ -120,8 +120,12 @@ def test_thirty_jobs_make_one_import(get, source, monkeypatch, locks_span_nodes)
     assert imports(source) == 1
 
 
-@pytest.mark.parametrize(("stop", "same_node"), [(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGSTOP, False)])
-def test_an_importer_that_dies_or_goes_silent_is_replaced(get, source, tmp_path, monkeypatch, stop, same_node):
+@pytest.mark.parametrize(
+    ("stop", "same_node"), [(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGSTOP, False)]
+)
+def test_an_importer_that_dies_or_goes_silent_is_replaced(
+    get, source, tmp_path, monkeypatch, stop, same_node
+):
     if not same_node:
         as_another_node(monkeypatch)
         monkeypatch.setattr(import_lock, "SILENT_SECONDS", 0)

@@ -37,7 +37,10 @@ def test_spellings(image, meaning):
     [
         ("model.sqsh", "./model.sqsh"),
         ("nvcr.io", "quote the value"),
-        *((bad, "REGISTRY#") for bad in ("", "-rf", "Ubuntu", "a b", "a#b#c", "a@sha256:12", "r.io#a/../b", "a\n", "a" * 2000)),
+        *(
+            (bad, "REGISTRY#")
+            for bad in ("", "-rf", "Ubuntu", "a b", "a#b#c", "a@sha256:12", "r.io#a/../b", "a\n", "a" * 2000)
+        ),
     ],
 )
 def test_what_is_no_image(image, hint):
@@ -65,7 +68,11 @@ def test_no_secret_is_shown(text, shown):
 def test_the_api_gives_the_same_lines_everywhere():
     image, options = "nvcr.io#nvidia/pytorch:25.01-py3", ["-N1", "--het-group", "1", "--container-remap-root"]
     name = api.container_name(image, 4711)
-    assert name == api.container_name("docker://nvcr.io/nvidia/pytorch:25.01-py3", 4711) == "pytorch-x4def6a1cff_4711"
+    assert (
+        name
+        == api.container_name("docker://nvcr.io/nvidia/pytorch:25.01-py3", 4711)
+        == "pytorch-x4def6a1cff_4711"
+    )
     assert api.container_name("./a.sqsh", "$SLURM_JOB_ID", "main") == "main_$SLURM_JOB_ID"
     assert api.container_args("main_1") == ["--container-name=main_1:no_exec"]
     lines = [
@@ -80,7 +87,8 @@ def test_the_api_gives_the_same_lines_everywhere():
         "enroot-lifecycle ensure --label=main --job=4711 /a.sqsh",
         "srun -N1 --het-group 1 --container-remap-root --container-name=main_4711:no_exec python -V",
         "enroot-lifecycle once --key=pip --image=/a.sqsh --label=main -N1 -- pip install x",
-        "srun --jobid=4711 --overlap --nodes=1 --ntasks=1 --nodelist=n2 --pty --container-name=main_4711:no_exec sh",
+        "srun --jobid=4711 --overlap --nodes=1 --ntasks=1 --nodelist=n2 --pty "
+        "--container-name=main_4711:no_exec sh",
     ]
 
 

@@ -47,8 +47,8 @@ def test_a_wrong_file_exits_2_and_nothing_is_written(tmp_path):
     result = render(tmp_path / "c.toml", tmp_path / "out")
     assert (result.returncode, result.stdout, os.listdir(tmp_path)) == (2, "", ["c.toml"])
     assert (
-        result.stderr
-        == f"enroot-lifecycle: {tmp_path}/c.toml: cleanup.mod: unknown key\nhint: did you mean cleanup.mode?\n"
+        result.stderr == f"enroot-lifecycle: {tmp_path}/c.toml: cleanup.mod: unknown key\n"
+        "hint: did you mean cleanup.mode?\n"
     )
 
 

@@ -6,8 +6,7 @@ file system when it is a float.
 
 from __future__ import annotations
 
-import json
-
+from enroot_lifecycle import quickjson
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.value import Value
 
@@ -109,13 +108,15 @@ class Settings(Value):
     sweep: Sweep = Sweep()
 
     def to_json(self) -> str:
+        import json
+
         sections = {name: section.as_dict() for name, section in self.as_dict().items()}
         return json.dumps({"format": FORMAT, **sections}, indent=1)
 
     @classmethod
     def from_json(cls, text: str) -> Settings:
         """A key that the hook's release did not have takes its default."""
-        sections = json.loads(text)
+        sections = quickjson.loads(text.encode())
         if sections.get("format") != FORMAT:
             raise Failure("this hook was rendered by a newer release", "upgrade the package on this node")
         known = cls().as_dict()

@@ -77,7 +77,7 @@ class Registry:
                 except PassingFault as fault:
                     if self.deadline.left() < 2 * pause:
                         raise
-                    self.on_phase(f"Trying again: {fault.message}")
+                    self.on_phase(f"Trying again in {pause}s: {fault.message}")
                     time.sleep(pause)
             return work(more)
         finally:

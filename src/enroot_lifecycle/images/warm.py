@@ -9,6 +9,7 @@ from enroot_lifecycle.cleanup.store import StoreKeeper
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import reference, stock, store
 from enroot_lifecycle.images.fetch import Fetched
+from enroot_lifecycle.node import directories
 from enroot_lifecycle.node.account import Account
 from enroot_lifecycle.node.clock import Deadline
 from enroot_lifecycle.node.mounts import MountTable
@@ -36,6 +37,9 @@ def warm(keeper: StoreKeeper, path: str, account: Account, on_progress: Callable
     """False if the image was there already."""
     began, deadline, node = time.monotonic(), Deadline(WARM_SECONDS), keeper.node
     if not reference.is_file(path):
+        # The user may never have had a job on this node.
+        for key in directories.wanted(node.settings.paths):
+            directories.make(key, node.settings.paths, account, deadline)
         with Fetched(node.settings, path, account, None, True, deadline) as cached:
             return warm(keeper, cached.path, account, on_progress)
     image = stock.inspect(path, account, deadline)

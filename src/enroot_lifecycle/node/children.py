@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import select
 
+from enroot_lifecycle import quickjson
 from enroot_lifecycle.errors import BadInput, Failure, TimedOut, explain
 
 TYPE_CHECKING = False
@@ -45,7 +45,7 @@ def in_child(
             if not (chunk := os.read(reading, 1 << 20)):
                 raise Failure(f"was killed while {doing}")
             *lines, pending = (pending + chunk).split(b"\n")
-            for kind, payload in map(json.loads, lines):
+            for kind, payload in map(quickjson.loads, lines):
                 if kind == "result":
                     result: T = payload
                     return result
@@ -69,7 +69,7 @@ def report(progress: object) -> None:
 
 
 def _send(kind: str, payload: object) -> None:
-    data = json.dumps([kind, payload]).encode() + b"\n"
+    data = quickjson.dumps([kind, payload]) + b"\n"
     while data and _to_parent is not None:
         data = data[os.write(_to_parent, data) :]
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 
+from enroot_lifecycle import quickjson
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.node import files
 from enroot_lifecycle.node.clock import Deadline
@@ -55,7 +55,7 @@ class Journal:
         self._syslog(SYSLOG_WARNING if action in ("refused", "failed") else SYSLOG_INFO, describe(event))
         try:
             if self.state:
-                _append(self.state, uid, json.dumps(event).encode() + b"\n")
+                _append(self.state, uid, quickjson.dumps(event) + b"\n")
         except (OSError, Failure):
             pass
 
@@ -142,7 +142,7 @@ def read(state: State, uid: int) -> list[dict[str, Any]]:
             continue
         for line in lines:
             try:
-                event = json.loads(line)
+                event = quickjson.loads(line)
                 if event["format"] == FORMAT and describe(event) and time.localtime(event["time"] + 0):
                     events.append(event)
             except (ValueError, KeyError, TypeError, OverflowError, OSError, RecursionError):

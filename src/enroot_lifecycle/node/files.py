@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
+
+from enroot_lifecycle import quickjson
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,14 +55,14 @@ def write(path: str, data: bytes, mode: int = 0o600, reader: int | None = None) 
 
 
 def write_json(path: str, content: dict[str, Any], reader: int | None = None) -> None:
-    write(path, json.dumps(content).encode(), reader=reader)
+    write(path, quickjson.dumps(content), reader=reader)
 
 
 def read_json(path: str) -> dict[str, Any]:
     """Empty if the file is missing or damaged."""
     try:
         with open(path, "rb") as file:
-            content = json.loads(file.read())
+            content = quickjson.loads(file.read())
     except (OSError, ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 from enroot_lifecycle.value import Value
 
@@ -22,7 +21,8 @@ class Mount(Value):
 
 
 def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field) if "\\" in field else field
+    first, *escaped = field.split("\\")
+    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in escaped)
 
 
 def lineage(path: str) -> list[str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 
+from enroot_lifecycle import quickjson
 from enroot_lifecycle.node import files, locks
 from enroot_lifecycle.node.mounts import MountTable
 from enroot_lifecycle.node.paths import our_directory
@@ -61,7 +61,7 @@ class State:
         found, content = files.read_json(path), {"format": NOTE_FORMAT, **content}
         if found != content and not files.is_newer(found, NOTE_FORMAT):
             try:
-                files.write(path, json.dumps(content).encode(), mode=0o644)
+                files.write(path, quickjson.dumps(content), mode=0o644)
             except OSError:
                 pass
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
-
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import Decision, Holdings, Item, Record, Situation
 from enroot_lifecycle.stack import pyxis
@@ -24,6 +22,10 @@ class Plan(Value):
 
 
 def is_kept_by_name(directory: str, settings: Settings) -> bool:
+    if not settings.cleanup.keep:
+        return False
+    import fnmatch
+
     typed = pyxis.typed_name(directory, settings.pyxis.container_scope)
     return any(fnmatch.fnmatchcase(typed, pattern) for pattern in settings.cleanup.keep)
 

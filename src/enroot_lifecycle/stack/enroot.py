@@ -27,6 +27,8 @@ NETWORK = "check the node's network, and the proxy in enroot.conf"
 FAULTS = [
     (r"No space left|quota exceeded", "there is no space left", "free enroot's cache and temp paths", False),
     (r"error(?: code)?: (40[13])", "the registry refused access ({})", LOGIN, False),
+    # enroot ends without a word when a Basic login is refused.
+    (r"Authenticating with user.*\n(.*from file.*\n)?\Z", "the registry refused access (401)", LOGIN, False),
     (r"error(?: code)?: (404)", "the registry has no such image ({})", "check the name and the tag", False),
     (r"error(?: code)?: (429)", "the registry is limiting requests ({})", "log in to it, or try later", True),
     (r"error(?: code)?: (5\d\d)", "the registry is failing ({})", "try later", True),

@@ -1,0 +1,44 @@
+"""Usage: make bench [ONLY="hooks planning containers deleting steps registry options"] [CHART=FILE.svg]"""
+
+import os
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from bench import hooks, squash_options, steps, sweeps
+from bench.tools import RESULTS, build_images, chart
+from harness.product import installed_product
+from lab import linux, sandbox
+from lab.cluster import missing, pyxis_plugin
+
+if missing():
+    sys.exit(f"The benchmarks need the lab: {missing()}")
+os.umask(0o022)
+with tempfile.TemporaryDirectory(dir="/var/tmp") as directory, installed_product() as product:
+    sandbox.enter(scratch := Path(directory))
+    linux.mount_tmpfs(scratch)
+    images = cache(
+        lambda: build_images(scratch, [sys.executable, "-m", "pip", "--python", product / "python"])
+    )
+    parts = {
+        "hooks": lambda: (hooks.without_a_container(product), hooks.wrapper(product)),
+        "containers": lambda: hooks.with_containers(product, *images()[1:]),
+        "deleting": lambda: sweeps.deleting(product, images()[1]),
+        "steps": lambda: steps.from_a_file(product, images()[1]),
+        "registry": lambda: steps.from_a_registry(product, images()[0]),
+        "planning": lambda: sweeps.planning(product),
+        "options": lambda: squash_options.compare(images()[0]),
+    }
+    print("| Work | Ours | Peer | Ratio | Target | |\n|---|---|---|---|---|---|")
+    try:
+        for name in sys.argv[1:] or parts:
+            if name in ("steps", "registry") and not pyxis_plugin():
+                print(f"{name}: skipped, since enroot and Pyxis are not installed")
+            else:
+                parts[name]()
+    finally:
+        linux.detach(scratch)
+if os.environ.get("CHART"):
+    chart(os.environ["CHART"])
+sys.exit(any(ratio > target for _, ratio, target in RESULTS))

@@ -1,0 +1,119 @@
+"""Timing, the table of results, and the images."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+from harness.site import run
+from lab.images import busybox_tree, squash
+
+RESULTS = []
+# What `enroot import` uses by default.
+ENROOT_OPTIONS = ("-comp", "lzo", "-noD")
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def medians(rounds, *works):
+    """Each work returns its own time. They take turns, so that the machine's noise falls on all alike."""
+    return [
+        statistics.median(column)
+        for column in zip(*([work() for work in works] for _ in range(rounds)), strict=True)
+    ]
+
+
+def python_start(python):
+    return lambda: timed(lambda: subprocess.run([python, "-I", "-S", "-c", "pass"], env={}, check=True))
+
+
+def result(work, ours, peer_name, peer, target, unit="s"):
+    def shown(value):
+        return (
+            f"{value:,.0f} {unit}"
+            if unit != "s"
+            else f"{value * 1000:,.0f} ms"
+            if value < 1
+            else f"{value:.1f} s"
+        )
+
+    ratio = ours / peer
+    RESULTS.append((work, ratio, target))
+    verdict = "met" if ratio <= target else "**missed**"
+    print(
+        f"| {work} | {shown(ours)} | {peer_name}: {shown(peer)} | {ratio:.3g} | {target:.3g} | {verdict} |",
+        flush=True,
+    )
+
+
+def build_images(directory, python):
+    """A Python with large packages, copied up to at least 1 GB and 30,000 files; and a tenth of that."""
+    large, small = busybox_tree(directory / "large"), busybox_tree(directory / "small")
+    packages = ["numpy", "scipy", "pandas", "scikit-learn", "sympy", "pyarrow"]
+    run(*python, "install", "--quiet", "--target", large / "opt/packages", *packages, env=os.environ)
+    interpreter = os.path.realpath("/usr/bin/python3")
+    libraries = [word for word in run("ldd", interpreter).stdout.split() if word.startswith("/")]
+    shared = [
+        path
+        for name in ("stdc++", "gcc_s", "pthread", "dl", "rt", "ffi", "bz2", "lzma", "crypto", "ssl", "util")
+        for path in Path("/lib").glob(f"*/lib{name}.so.*")
+    ]
+    run(
+        "cp",
+        "--parents",
+        "-rL",
+        interpreter,
+        f"/usr/lib/{os.path.basename(interpreter)}",
+        *libraries,
+        *shared,
+        large,
+        check=False,
+    )
+    (large / "bin/python").symlink_to(interpreter)
+
+    def totals(tree):
+        sizes = list(map(int, run("find", tree, "-type", "f", "-printf", r"%s\n").stdout.split()))
+        return sum(sizes), len(sizes)
+
+    copies = 0
+    while (found := totals(large))[0] < 1e9 or found[1] < 30_000:
+        copies += 1
+        shutil.copytree(large / "opt/packages", large / f"opt/copy-{copies}", symlinks=True)
+    for path in sorted(path for path in (large / "opt").rglob("*") if path.is_file())[::10]:
+        if path.stat().st_size < found[0] // 100:
+            (small / path.relative_to(large)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, small / path.relative_to(large))
+    for tree in (large, small):
+        print("{}: {:,} bytes in {:,} files".format(tree.name, *totals(tree)), flush=True)
+    return large, *(
+        squash(tree, tree.with_suffix(".sqsh"), *ENROOT_OPTIONS, "-no-duplicates") for tree in (large, small)
+    )
+
+
+def chart(path):
+    """Each ratio as a share of its target, in SVG."""
+    row, left, unit = 22, 330, 260
+    height = row * len(RESULTS) + 50
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}"',
+        '  font-family="sans-serif" font-size="12">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        f'<text x="{left + unit}" y="18" text-anchor="middle">target</text>',
+        f'<text x="{left}" y="18">shorter is better</text>',
+    ]
+    for number, (work, ratio, target) in enumerate(RESULTS):
+        top, width = 30 + number * row, min(ratio / target, 1.3) * unit
+        parts += [
+            f'<text x="{left - 8}" y="{top + 12}" text-anchor="end">{work.replace("`", "")}</text>',
+            f'<rect x="{left}" y="{top}" width="{width:.0f}" height="15"',
+            f'  fill="{"#3b78b5" if ratio <= target else "#c8552b"}"/>',
+            f'<text x="{left + max(width, unit) + 6:.0f}" y="{top + 12}">{ratio:.3g} of {target:.3g}</text>',
+        ]
+    parts += [f'<path d="M{left + unit} 24V{height - 18}" stroke="black" stroke-dasharray="3"/>', "</svg>\n"]
+    Path(path).write_text("\n".join(parts))
