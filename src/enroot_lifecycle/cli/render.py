@@ -1,19 +1,34 @@
+import sys
 from pathlib import Path
 
 import click
 
 from enroot_lifecycle.cli.common import cluster_option, say
 from enroot_lifecycle.cluster import file
+from enroot_lifecycle.install import changes
+from enroot_lifecycle.install.drift import drift
 from enroot_lifecycle.render import tree
 
 
 @click.command()
 @cluster_option
 @click.option(
-    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="Where the tree goes."
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the tree goes. Required, except that --check looks at / by default.",
 )
-def render(cluster: str, out: Path) -> None:
-    """Write the hooks and the cron entry, as a tree that mirrors /."""
+@click.option(
+    "--check", is_flag=True, help="Write nothing; show how the tree differs, and exit 1 if it does."
+)
+def render(cluster: str, out: Path | None, check: bool) -> None:
+    """Write the hooks and the sweeper's schedule, as a tree that mirrors /."""
+    if check:
+        differences = drift(out or Path("/"), file.load(cluster))
+        for line in [line for change in differences for line in changes.diff(change)] or ["no drift"]:
+            say(line)
+        sys.exit(1 if differences else 0)
+    if not out:
+        raise click.UsageError("Missing option '--out'.")
     rendered = tree.render(file.load(cluster))
     tree.write_tree(rendered, out)
     for each in rendered:

@@ -36,6 +36,11 @@ def cron_word(text: str) -> str:
     return "".join(special.get(piece) or shlex.quote(piece) for piece in re.split(r"([%\\])", text) if piece)
 
 
+def unit_word(text: str) -> str:
+    """One argument in a systemd unit, where % starts a specifier and $ a variable."""
+    return '"' + text.translate(str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%", "$": "$$"})) + '"'
+
+
 def schedule(seconds: int) -> str:
     return f"*/{seconds // 60} * * * *" if seconds < 3600 else f"0 */{seconds // 3600} * * *"
 
@@ -50,6 +55,7 @@ def render(cluster: Cluster) -> list[RenderedFile]:
         lstrip_blocks=True,
     )
     environment.filters |= {"shell": shlex.quote, "cron": cron_word, "schedule": schedule, "spell": spell}
+    environment.filters["unit"] = unit_word
     epilog_seconds = RENAME_SECONDS + settings.cleanup.epilog_timeout
     context = {
         "settings": settings,
@@ -66,7 +72,7 @@ def render(cluster: Cluster) -> list[RenderedFile]:
     rendered = []
     for name in environment.list_templates(filter_func=lambda name: "/" in name and name.endswith(".j2")):
         text = environment.get_template(name).render(context)
-        if name.startswith("etc/cron.d/") and max(map(len, text.encode().splitlines())) > MAX_CRON_LINE:
+        if name.startswith("etc/cron.d/") and max(map(len, text.encode().split(b"\n"))) > MAX_CRON_LINE:
             raise BadInput(
                 "hooks.python: the path is too long for a crontab line", "link to it from a shorter one"
             )

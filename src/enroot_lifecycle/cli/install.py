@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import click
+
+from enroot_lifecycle.cli import common
+from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.cli.main import cli
+from enroot_lifecycle.cluster import file
+from enroot_lifecycle.cluster.settings import CLUSTER_FILE, Settings
+from enroot_lifecycle.install import act, changes, machine, plan
+from enroot_lifecycle.stack.rooted import under
+
+root_option = click.option(
+    "--root",
+    default="/",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="A node image to work on, in place of this node.",
+)
+dry_run_option = click.option("--dry-run", is_flag=True, help="Change nothing; show a diff.")
+
+
+def cluster_in(root: Path, cluster: str) -> str:
+    return str(under(root, cluster)) if cluster == CLUSTER_FILE else cluster
+
+
+def follow(root: Path, planned: plan.Plan, settings: Settings, dry_run: bool) -> None:
+    def done(change: changes.Change) -> None:
+        say(f"{'wrote' if change.after else 'removed'} {changes.locate(root, change.path)}")
+
+    if dry_run:
+        for line in (line for change in planned.changes for line in changes.diff(change)):
+            say(line)
+    else:
+        act.carry_out(root, planned, settings, done)
+
+
+def advise(planned: plan.Plan) -> None:
+    for note in planned.notes:
+        say(note)
+    if planned.lines:
+        say("Set these in slurm.conf on every node, then run `scontrol reconfigure`:")
+    for line in planned.lines:
+        say(f"  {line}")
+
+
+@click.command()
+@common.cluster_option
+@root_option
+@dry_run_option
+@click.option("--replace", is_flag=True, help="Retire the site's hooks that do the same job as ours.")
+def install(cluster: str, root: Path, dry_run: bool, replace: bool) -> None:
+    """Put the hooks and the sweeper in place, or bring them up to date.
+
+    It is safe while jobs run. It runs each hook once before any job meets it, names the site's hooks that
+    conflict with ours, and prints the lines that slurm.conf needs.
+    """
+    live = machine.is_live(root)
+    common.require_root("install on this node", allowed=not live)
+    source = cluster_in(root, cluster)
+    loaded = file.load(source)
+    with machine.alone(root):
+        planned = plan.install(root, loaded, source, cli, replace)
+        planned.notes += act.check_python(root, loaded.settings)
+        follow(root, planned, loaded.settings, dry_run)
+    if not planned.changes:
+        say("nothing to change")
+    if live and not dry_run:
+        say("the prolog and the epilog work on this node")
+        if lack := machine.lack_of_scheduler(loaded.settings.sweep.scheduler):
+            say(f"the sweeper will not run: {lack}; see sweep.scheduler")
+    advise(planned)

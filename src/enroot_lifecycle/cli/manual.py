@@ -1,0 +1,14 @@
+import click
+
+from enroot_lifecycle.cli.main import cli
+from enroot_lifecycle.render import manual as pages
+
+
+@click.command()
+@click.argument("kind", type=click.Choice(list(pages.PATHS)))
+def manual(kind: str) -> None:
+    """Print the man page, or the completion for a shell.
+
+    `install` puts them all in place; this is for login nodes, which need no hooks.
+    """
+    click.echo(pages.text(kind, cli), nl=False)

@@ -1,0 +1,1 @@
+"""Puts the rendered files in place on a node, and takes them away again."""

@@ -1,0 +1,77 @@
+"""Carries out a plan. Whatever can be foreseen to fail does so before the first file changes."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from enroot_lifecycle.cluster.settings import Settings
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.install import changes, machine, manifest, proof, trust
+from enroot_lifecycle.install.changes import Change
+from enroot_lifecycle.install.contents import ENABLED, TIMER, UNITS
+from enroot_lifecycle.install.plan import Plan
+from enroot_lifecycle.node.state import CONFIRMED, State
+from enroot_lifecycle.stack import rooted
+
+
+def check_python(root: Path, settings: Settings) -> list[str]:
+    """Returns what could not be checked."""
+    python = settings.hooks.python or sys.executable
+    found = trust.check_interpreter(root, python)
+    if not machine.is_live(root):
+        skipped = "skipped: running the hooks and checking the package, which need a live node"
+        return [skipped] if found else [skipped, f"the image lacks {python}, which the hooks need"]
+    if not found:
+        raise Failure(f"the interpreter {python} is not on this node", "install it, or change hooks.python")
+    trust.check_code(python)
+    return []
+
+
+def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change], None]) -> None:
+    live = machine.is_live(root)
+    systemd = live and machine.has_systemd()
+    units = {change.path: change for change in plan.changes if change.path.startswith(UNITS)}
+    noting = _manifest_change(root, plan.during) if plan.changes else []
+    with changes.staged(root, [*noting, *plan.changes]):
+        if live and plan.hooks:
+            # From beside their places, so that no job meets a hook that has not passed.
+            new = {change.path for change in plan.changes}
+            where = {
+                hook: (changes.aside if path in new else changes.locate)(root, path)
+                for hook, path in plan.hooks.items()
+            }
+            proof.prove(where, settings)
+        for change in noting:
+            changes.commit(root, change)
+        if systemd and (timer := units.get(f"{UNITS}/{TIMER}")) and not timer.after:
+            machine.systemctl("daemon-reload")
+            machine.systemctl("stop", TIMER)
+        for change in plan.changes:
+            if live and not change.after and change.before and (change.before.mode or 0o111) & 0o111:
+                machine.wait_for_hooks()
+            changes.commit(root, change)
+            done(change)
+    last = _manifest_change(root, plan.after)
+    with changes.staged(root, last):
+        for change in last:
+            changes.commit(root, change)
+    if not plan.hooks:
+        changes.remove_if_empty(root, plan.after.directories)
+    if live and (not plan.hooks or any(change.path == plan.hooks["prolog"] for change in plan.changes)):
+        _drop_confirmation(settings)
+    if systemd and units:
+        machine.systemctl("daemon-reload")
+    if systemd and ENABLED in plan.after.files:
+        machine.systemctl("start", TIMER)
+
+
+def _manifest_change(root: Path, wanted: manifest.Manifest) -> list[Change]:
+    before = changes.read(root, manifest.PATH)
+    after = wanted.content() if wanted.files or wanted.retired else None
+    return [] if before == after else [Change(manifest.PATH, before, after)]
+
+
+def _drop_confirmation(settings: Settings) -> None:
+    """Jobs that start while the prolog is away get no record."""
+    if rooted.exists(Path("/"), settings.paths.state):
+        State(settings.paths.state, create=False).drop_note(CONFIRMED)

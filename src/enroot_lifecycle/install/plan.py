@@ -1,0 +1,201 @@
+"""Decides what `install` and `uninstall` change. It changes nothing itself."""
+
+import os
+import posixpath
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+
+from enroot_lifecycle.cluster.file import Cluster
+from enroot_lifecycle.cluster.settings import CLUSTER_FILE, Settings
+from enroot_lifecycle.errors import BadInput, Failure
+from enroot_lifecycle.install import changes, contents, machine, manifest, wiring
+from enroot_lifecycle.install.changes import Change, Content
+from enroot_lifecycle.install.manifest import Manifest, digest
+from enroot_lifecycle.render.manual import MARK
+from enroot_lifecycle.stack import rooted, site_hooks
+from enroot_lifecycle.stack.site_hooks import HOOKS, OUR_NAME
+from enroot_lifecycle.stack.slurm_conf import SlurmConf
+
+# Outside every hook directory, where a copy would be run.
+RETIRED = "/etc/enroot-lifecycle/retired"
+SAVED = "/etc/enroot-lifecycle/saved"
+IMPORTER = "/usr/libexec/enroot-lifecycle/importer"
+
+
+@dataclass
+class Plan:
+    changes: list[Change] = field(default_factory=list)  # in the order in which they are safe
+    during: Manifest = field(default_factory=Manifest)  # covers both states, should the run be killed
+    after: Manifest = field(default_factory=Manifest)
+    hooks: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)  # for slurm.conf
+
+
+def install(root: Path, cluster: Cluster, source: str, program: click.Group, replace: bool) -> Plan:
+    """`source` is the file that the cluster was read from."""
+    planner, settings = _Planner(root, cluster.settings), cluster.settings
+    plan, conf = planner.plan, planner.conf or SlurmConf(settings.slurm.conf)
+    if not planner.conf:
+        if machine.is_live(root):
+            raise BadInput(f"{conf.path}: no such file", "set slurm.conf in the cluster file")
+        plan.notes.append(f"the image has no {conf.path}, so the hooks go to their usual places")
+    wirings = wiring.wire(conf, root)
+    plan.hooks = {hook: each.path for hook, each in wirings.items()}
+    plan.lines = [
+        *(each.line for each in wirings.values() if each.line),
+        *wiring.timing_lines(conf, settings),
+    ]
+    wanted = contents.wanted(cluster, wirings, program)
+    if Path(source).resolve() == rooted.under(root.resolve(), CLUSTER_FILE):
+        wanted[CLUSTER_FILE] = changes.read(root, CLUSTER_FILE) or wanted[CLUSTER_FILE]
+        if CLUSTER_FILE not in planner.ours:
+            del wanted[CLUSTER_FILE]
+    for path, content in wanted.items():
+        planner.put(path, content)
+    for conflict in site_hooks.conflicts(conf, root, settings):
+        planner.settle(conflict, replace)
+    planner.take_away([path for path in planner.ours if path not in wanted])
+    return planner.finish()
+
+
+def uninstall(root: Path, settings: Settings, keep_cluster_file: bool) -> Plan:
+    planner = _Planner(root, settings)
+    for path in planner.before.retired:
+        planner.restore(path)
+    planner.take_away([path for path in planner.ours if path != CLUSTER_FILE])
+    if found := planner.ours.get(CLUSTER_FILE):
+        if keep_cluster_file or IMPORTER in planner.files:
+            planner.files[CLUSTER_FILE] = digest(found)
+        else:
+            planner.take_away([CLUSTER_FILE])
+    return planner.finish()
+
+
+class _Planner:
+    def __init__(self, root: Path, settings: Settings) -> None:
+        self.root, self.plan, self.before = root, Plan(), manifest.read(root)
+        self.conf = conf = wiring.read_conf(root, settings)
+        self.routes = [(hook, r) for hook in HOOKS if conf for r in wiring.routes(conf, hook, root)]
+        self.files: dict[str, str] = {}
+        self.retired = list(self.before.retired)
+        # What `render --out /` wrote is ours too, though no manifest lists it.
+        self.ours = {
+            path: found
+            for path in dict.fromkeys([*contents.template_paths(), *self.before.files])
+            if (found := changes.read(root, path)) and self._is_ours(path, found)
+        }
+
+    def _is_ours(self, path: str, found: Content) -> bool:
+        return self.before.files.get(path) == digest(found) or (
+            path != CLUSTER_FILE and MARK.encode() in found.data
+        )
+
+    def _change(self, path: str, after: Content | None) -> None:
+        if (before := changes.read(self.root, path)) != after:
+            self.plan.changes.append(Change(path, before, after))
+
+    def _save(self, path: str, found: Content) -> None:
+        copy = f"{SAVED}{path}.{digest(found)[:12]}"
+        self._change(copy, found)
+        self.plan.notes.append(f"{path} is not as we left it; a copy is kept as {copy}")
+
+    def _replace(self, path: str, after: Content | None) -> None:
+        found = changes.read(self.root, path)
+        if found and digest(found) not in (self.before.files.get(path), after and digest(after)):
+            self._save(path, found)
+        # Whoever owns a file of ours can have root run what they like.
+        if found and after and found.owner and found.owner[0] not in (0, os.geteuid()):
+            self.plan.changes.append(Change(path, found, Content(after.data, after.mode)))
+        else:
+            self._change(path, after)
+        if after:
+            self.files[path] = digest(after)
+
+    def put(self, path: str, content: Content) -> None:
+        found = changes.read(self.root, path)
+        if found and found.data == content.data and path == CLUSTER_FILE and path not in self.before.files:
+            return
+        if found and found.data != content.data and not self._is_ours(path, found):
+            raise Failure(
+                f"{changes.locate(self.root, path)} is not ours to overwrite, so nothing was changed",
+                "leave out --cluster to use it, or move it away" if path == CLUSTER_FILE else "move it away",
+            )
+        self._replace(path, content)
+
+    def take_away(self, paths: list[str]) -> None:
+        # The manifest lists the files in the order of their making.
+        known = [*self.before.files, *paths]
+        for path in sorted(paths, key=known.index, reverse=True):
+            named_at = path == IMPORTER and self.conf and wiring.plugstack_naming(self.conf, self.root, path)
+            if named_at:
+                self.files[path] = digest(self.ours[path])
+                self.plan.notes.append(
+                    f"{path} stays: {named_at} names it; remove that option, restart slurmd, and run this again"
+                )
+            elif not (need := self._need_of(path, paths)):
+                self._replace(path, None)
+            elif wiring.script_behind(path):
+                self.files[path] = digest(self.ours[path])
+                self.plan.notes.append(f"{path} stays, and runs the site's script alone: {need}")
+            else:
+                self._replace(path, contents.PLACEHOLDER)
+                self.plan.notes.append(f"{path} stays, and does nothing: {need}")
+
+    def _need_of(self, path: str, going: list[str]) -> str | None:
+        """Why a hook would fail without the file."""
+        theirs = wiring.script_behind(path)
+        if not (theirs or posixpath.basename(path).startswith(OUR_NAME)):
+            return None
+        if not self.conf and machine.is_live(self.root):
+            return "slurm.conf cannot be found, and may name it"
+        coming = [change.path for change in self.plan.changes if change.after]
+        for hook, route in self.routes:
+            others = {*rooted.glob(self.root, route.pattern), *filter(route.takes, coming)} - set(going)
+            if route.takes(path) and not (others or route.may_be_empty):
+                if theirs:
+                    self.plan.lines.append(wiring.conf_line(hook.title(), theirs))
+                verb = "change" if theirs else "remove"
+                return f"{route.place} names it; {verb} that line, and run this again"
+        return None
+
+    def settle(self, conflict: site_hooks.Conflict, replace: bool) -> None:
+        path, ours = conflict.path, self.plan.hooks[conflict.hook]
+        # It can go only where ours takes its place: a script that is called by name must stay.
+        calls = [route for _, route in self.routes if route.takes(path)]
+        movable = conflict.replaceable and calls and all(route.takes(ours) for route in calls)
+        if movable and replace:
+            found, earlier = changes.read(self.root, path), changes.read(self.root, RETIRED + path)
+            if earlier and earlier != found:
+                self._save(RETIRED + path, earlier)
+            self._change(RETIRED + path, found)
+            self._change(path, None)
+            self.retired += [] if path in self.retired else [path]
+            self.plan.notes.append(f"{path} is retired to {RETIRED}, and `uninstall` restores it")
+        else:
+            advice = "`install --replace` retires it" if movable else "take that part out of it by hand"
+            self.plan.notes.append(f"conflict: {path}:{conflict.line}: {conflict.reason}; {advice}")
+
+    def restore(self, path: str) -> None:
+        copy, found = changes.read(self.root, RETIRED + path), changes.read(self.root, path)
+        self.retired.remove(path)
+        if not (copy or found):
+            self.plan.notes.append(f"{path} cannot be restored: its copy in {RETIRED} is gone")
+        elif copy and found and copy != found:
+            self.plan.notes.append(f"{path} is back already; the one that we retired stays in {RETIRED}")
+        elif copy:
+            self._change(path, copy)
+            self._change(RETIRED + path, None)
+
+    def finish(self) -> Plan:
+        plan, before = self.plan, self.before
+        written = [change.path for change in plan.changes if change.after]
+        made = changes.missing_directories(self.root, [*written, manifest.PATH] if written else [])
+        directories = sorted({*before.directories, *made})
+        plan.during = Manifest(
+            self.files | before.files, directories, sorted({*before.retired, *self.retired})
+        )
+        plan.after = Manifest(self.files, directories, sorted(self.retired))
+        return plan

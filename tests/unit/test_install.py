@@ -1,0 +1,409 @@
+"""`install`, `uninstall` and `render --check` on a node image."""
+
+import fcntl
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from enroot_lifecycle.cli.main import cli
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.install import changes
+from harness import deepops
+from harness.product import toml
+
+NAME = "50-enroot-lifecycle"
+PROLOG, EPILOG = f"/etc/slurm/prolog.d/{NAME}", f"/etc/slurm/epilog.d/{NAME}"
+CLUSTER, MANIFEST = "/etc/enroot-lifecycle/cluster.toml", "/etc/enroot-lifecycle/manifest.json"
+GLOBS = "Prolog=/etc/slurm/prolog.d/*\nEpilog=/etc/slurm/epilog.d/*\n"
+TIMING = "PrologFlags=Alloc,DeferBatch\nBatchStartTimeout=700\n"
+
+
+class Image:
+    def __init__(self, directory):
+        self.root, self.cluster = directory / "image", directory / "cluster.toml"
+        self.root.mkdir()
+        self.configure()
+
+    def __truediv__(self, path):
+        return self.root / path.lstrip("/")
+
+    def configure(self, **sections):
+        self.cluster.write_text(toml(sections))
+
+    def write(self, path, text, mode=None):
+        (self / path).parent.mkdir(parents=True, exist_ok=True)
+        (self / path).write_text(text)
+        (self / path).chmod(mode or (0o755 if text.startswith("#!") else 0o644))
+
+    def slurm_conf(self, text):
+        self.write("/etc/slurm/slurm.conf", TIMING + text)
+
+    def run(self, *arguments, status=0):
+        result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    def install(self, *options):
+        return self.run("install", "--root", self.root, "--cluster", self.cluster, *options)
+
+    def uninstall(self, *options):
+        return self.run("uninstall", "--root", self.root, *options)
+
+    def check(self, status):
+        return self.run("render", "--check", "--out", self.root, "--cluster", self.cluster, status=status)
+
+    def contents(self):
+        return {
+            str(path.relative_to(self.root)): (
+                path.lstat().st_mode,
+                os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes(),
+            )
+            for path in self.root.rglob("*")
+        }
+
+    def refuses(self, command, message):
+        before = self.contents()
+        with pytest.raises(Failure, match=message):
+            command()
+        assert self.contents() == before
+
+
+@pytest.fixture
+def image(tmp_path):
+    mask = os.umask(0o022)
+    yield Image(tmp_path)
+    os.umask(mask)
+
+
+@pytest.fixture
+def site(image):
+    deepops.deepops_image(image.root)
+    image.configure(paths=deepops.PATHS, precreate={"cold": False})
+    return image
+
+
+def lines_for_slurm(output):
+    return [line.strip() for line in output.partition("reconfigure`:\n")[2].splitlines() if line[:2] == "  "]
+
+
+@pytest.mark.parametrize("scheduler", ["cron", "systemd"])
+def test_a_second_install_changes_nothing_and_uninstall_gives_the_site_back(site, scheduler):
+    site.configure(paths=deepops.PATHS, sweep={"scheduler": scheduler})
+    before = site.contents()
+    site.install("--replace")
+    inodes = {path: path.lstat().st_ino for path in site.root.rglob("*")}
+    assert "nothing to change" in site.install("--replace")
+    assert {path: path.lstat().st_ino for path in site.root.rglob("*")} == inodes
+    assert site.check(0) == "no drift\n"
+    site.uninstall()
+    assert site.contents() == before
+    assert "nothing to change" in site.uninstall()
+
+
+def test_a_dry_run_shows_a_diff_and_changes_nothing(site):
+    before = site.contents()
+    assert f"--- {PROLOG} (absent)\n+++ {PROLOG} (mode 0755)\n" in site.install("--dry-run", "--replace")
+    assert site.contents() == before
+    site.install()
+    before = site.contents()
+    site.configure(paths=deepops.PATHS, cleanup={"mode": "observe"})
+    assert '-  "mode": "enforce",\n+  "mode": "observe",\n' in site.install("--dry-run")
+    assert f"+++ {EPILOG} (absent)" in site.uninstall("--dry-run")
+    assert site.contents() == before
+
+
+def test_conflicts_are_named_and_only_those_that_do_our_job_are_retired(site):
+    def conflicts(output):
+        return {line.split(":")[1].strip() for line in output.splitlines() if line.startswith("conflict:")}
+
+    same_job = {deepops.MAKES_DIRECTORIES, deepops.REMOVES_DIRECTORIES}
+    output = site.install()
+    assert (conflicts(output), lines_for_slurm(output)) == ({*same_job, deepops.WIPES_TMP}, [])
+    assert conflicts(site.install("--replace")) == {deepops.WIPES_TMP}
+    assert sorted(os.listdir(site / "/etc/slurm/prolog.d")) == [NAME, "50-exclusive-gpu"]
+    assert all((site / f"/etc/enroot-lifecycle/retired{path}").exists() for path in same_job)
+
+
+def test_a_retired_hook_that_has_come_back_is_not_overwritten(site):
+    site.install("--replace")
+    site.write(deepops.MAKES_DIRECTORIES, "#!/bin/sh\n# newer\n")
+    assert "is back already" in site.uninstall()
+    assert (site / deepops.MAKES_DIRECTORIES).read_text() == "#!/bin/sh\n# newer\n"
+    assert "mkdir" in (site / f"/etc/enroot-lifecycle/retired{deepops.MAKES_DIRECTORIES}").read_text()
+
+
+def test_a_script_that_slurm_conf_names_is_never_retired(site):
+    site.slurm_conf(f"Prolog={deepops.MAKES_DIRECTORIES}\n")
+    assert "by hand" in site.install("--replace")
+    assert (site / deepops.MAKES_DIRECTORIES).exists()
+
+
+@pytest.mark.parametrize(
+    ("conf", "script", "places", "lines"),
+    [
+        ("", "", [PROLOG], ["Prolog=/etc/slurm/prolog.d/*"]),
+        ("prolog=/opt/hooks/pre/*", "", [f"/opt/hooks/pre/{NAME}"], []),
+        ("Prolog=/opt/pre/[0-9]*.sh", "", [PROLOG, f"/opt/pre/{NAME}.sh"], []),
+        ("Prolog=/opt/pre.sh", "run-parts /opt/pre.d", [f"/opt/pre.d/{NAME}"], []),
+        ("Prolog=/opt/pre.sh", 'for f in /opt/pre.d/*; do "$f"; done', [f"/opt/pre.d/{NAME}"], []),
+        ("Prolog=/opt/pre.sh", f"/opt/{NAME}", [f"/opt/{NAME}"], []),
+        ("Prolog=/opt/pre.sh\nProlog=/opt/more.sh", "", [PROLOG], ["Prolog=/etc/slurm/prolog.d/*"]),
+    ],
+)
+def test_the_hook_goes_where_slurm_will_run_it(image, conf, script, places, lines):
+    image.slurm_conf(f"Epilog=/etc/slurm/epilog.d/*\n{conf}\n")
+    image.write("/opt/pre.sh", f"#!/bin/sh\n{script}\n")
+    assert lines_for_slurm(image.install()) == lines
+    assert sorted(f"/{path}" for path in image.contents() if NAME in path) == sorted([EPILOG, *places])
+    assert "nothing to change" in image.install()
+    image.check(0)
+
+
+def test_the_advice_keeps_the_sites_flags_and_wakes_no_dormant_script(image):
+    image.write("/etc/slurm/slurm.conf", "PrologFlags=Contain\nBatchStartTimeout=10\n")
+    image.write("/etc/slurm/prolog.d/old", "#!/bin/sh\n")
+    assert lines_for_slurm(image.install()) == [
+        f"Prolog={PROLOG}",
+        "Epilog=/etc/slurm/epilog.d/*",
+        "PrologFlags=Contain,DeferBatch",
+        "BatchStartTimeout=660",
+    ]
+
+
+@pytest.mark.parametrize("conf", ["Prolog=/opt/site-*", "Prolog=/opt/both/*\nEpilog=/opt/both/*"])
+def test_a_glob_with_no_place_for_the_hook_is_refused(image, conf):
+    image.slurm_conf(conf)
+    image.refuses(image.install, "slurm.conf:3: Prolog=.* leaves no place")
+
+
+def test_a_single_script_keeps_running_and_keeps_its_say(image, tmp_path):
+    script = tmp_path / "it's a $(touch pwned) #1"
+    script.write_text("#!/bin/sh\necho ran\nexit 7\n")
+    script.chmod(0o755)
+    value = str(script).replace("#", "\\#")
+    image.slurm_conf(f'Prolog="{value}"\nEpilog="{value}"\n')
+    lines = lines_for_slurm(image.install())
+    assert lines == [f'{key}="/etc/enroot-lifecycle/{key.lower()}{value}"' for key in ("Prolog", "Epilog")]
+    image.slurm_conf("\n".join(lines))
+    assert lines_for_slurm(image.install()) == []
+    assert sorted(lines_for_slurm(image.uninstall())) == [f'Epilog="{value}"', f'Prolog="{value}"']
+    for hook in ("prolog", "epilog"):
+        result = subprocess.run([image / f"/etc/enroot-lifecycle/{hook}{script}"], capture_output=True)
+        assert (result.returncode, result.stdout, result.stderr) == (7, b"ran\n", b"")
+
+
+def test_a_new_node_learns_the_sites_script_from_slurm_conf(image):
+    image.slurm_conf("Prolog=/etc/enroot-lifecycle/prolog/opt/pre.sh\n")
+    image.install()
+    assert "\n/opt/pre.sh || exit\n" in (image / "/etc/enroot-lifecycle/prolog/opt/pre.sh").read_text()
+
+
+def test_uninstall_leaves_no_glob_without_a_match(image):
+    image.slurm_conf(GLOBS)
+    image.write("/etc/slurm/epilog.d/10-site", "#!/bin/sh\n")
+    before = image.contents()
+    image.install()
+    assert f"{PROLOG} stays, and does nothing: /etc/slurm/slurm.conf:3 names it" in image.uninstall()
+    assert subprocess.run([image / PROLOG]).returncode == 0
+    assert ("python" in (image / PROLOG).read_text(), (image / EPILOG).exists()) == (False, False)
+    image.slurm_conf("")
+    image.uninstall()
+    assert image.contents().keys() == before.keys()
+
+
+def test_the_importer_stays_while_pyxis_is_told_to_call_it(site):
+    importer = "/usr/libexec/enroot-lifecycle/importer"
+    site.configure(pyxis={"importer": True}, enroot={"wrapper": True})
+    site.write("/etc/slurm/plugstack.conf", "include more/*\ninclude plugstack.conf\n")
+    site.write("/etc/slurm/more/pyxis.conf", f"required spank_pyxis.so importer={importer}\n")
+    site.install()
+    assert f"{importer} stays: /etc/slurm/more/pyxis.conf:1 names it" in site.uninstall()
+    assert (os.access(site / importer, os.X_OK), (site / CLUSTER).exists()) == (True, True)
+    site.write("/etc/slurm/more/pyxis.conf", f"required spank_pyxis.so #importer={importer}\n")
+    site.uninstall()
+    assert [path for path in site.contents() if "enroot-lifecycle" in path] == []
+
+
+def test_no_temporary_file_ever_matches_slurms_glob(image):
+    """A kill may come between any two calls, so each look shows what one would leave."""
+    image.slurm_conf(GLOBS)
+    seen = set()
+
+    def look(event, _):
+        if watching and event in ("open", "os.chmod", "os.rename", "os.remove"):
+            for hook in ("prolog", "epilog"):
+                directory = image / f"/etc/slurm/{hook}.d"
+                for name in os.listdir(directory) if directory.exists() else []:
+                    status = (directory / name).stat()
+                    seen.add(
+                        "hidden" if name[0] == "." else (name, status.st_mode & 0o777, status.st_size > 0)
+                    )
+
+    watching = True
+    sys.addaudithook(look)
+    try:
+        image.install()
+        image.configure(cleanup={"mode": "observe"})
+        image.install()
+        image.uninstall()
+    finally:
+        watching = False
+    assert seen == {"hidden", (NAME, 0o755, True)}
+
+
+@pytest.mark.parametrize("killed", ["install", "uninstall"])
+def test_a_run_that_is_cut_short_at_any_step_can_be_undone(site, monkeypatch, killed):
+    before, commit = site.contents(), changes.commit
+    for steps in range(100):
+        left = iter(range(steps))
+
+        def counted(*arguments, left=left):
+            if next(left, None) is None:
+                raise InterruptedError
+            commit(*arguments)
+
+        if killed == "uninstall":
+            site.install("--replace")
+        with monkeypatch.context() as patch:
+            patch.setattr(changes, "commit", counted)
+            try:
+                site.install("--replace") if killed == "install" else site.uninstall()
+                break
+            except InterruptedError:
+                pass
+        site.uninstall()
+        assert site.contents() == before, steps
+    assert 10 < steps < 99
+
+
+def test_a_write_that_fails_changes_nothing(site):
+    before = site.contents()
+    result = subprocess.run(
+        [
+            sys.executable,
+            "-Bm",
+            "enroot_lifecycle",
+            "install",
+            "--root",
+            site.root,
+            "--cluster",
+            site.cluster,
+        ],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500)),
+    )
+    assert (result.returncode, result.stderr.endswith(": file too large\n")) == (1, True), result.stderr
+    assert site.contents() == before
+
+
+@pytest.mark.parametrize("path", [EPILOG, "/etc/cron.d/enroot-lifecycle", CLUSTER])
+def test_a_file_that_we_did_not_write_is_neither_overwritten_nor_removed(site, path):
+    site.write(path, "# the site's\n")
+    site.refuses(site.install, f"{path} is not ours to overwrite")
+    site.uninstall()
+    assert (site / path).read_text() == "# the site's\n"
+
+
+def test_the_admins_own_cluster_file_stays_as_it_is(site):
+    site.write(CLUSTER, "[cleanup]\r\nmode = 'observe'", 0o640)
+    before = site.contents()
+    site.run("install", "--root", site.root)
+    site.run("render", "--check", "--out", site.root, "--cluster", site / CLUSTER)
+    assert '"mode": "observe"' in (site / EPILOG).read_text()
+    site.uninstall()
+    assert site.contents() == before
+
+
+def test_a_broken_cluster_file_does_not_stop_an_uninstall(site):
+    site.install()
+    site.write(CLUSTER, "[oops")
+    site.uninstall()
+    assert ((site / PROLOG).exists(), (site / CLUSTER).read_text()) == (False, "[oops")
+
+
+def test_an_edited_hook_is_drift_and_its_copy_is_kept_out_of_slurms_way(site):
+    site.install()
+    edited = (site / PROLOG).read_text() + "# mine\n"
+    site.write(PROLOG, edited)
+    (site / EPILOG).chmod(0o644)
+    drift = site.check(1)
+    assert "\n-# mine\n" in drift
+    assert f"--- {EPILOG} (mode 0644)\n+++ {EPILOG} (mode 0755)\n" in drift
+    site.install()
+    site.check(0)
+    assert [path.read_text() for path in (site / "/etc/enroot-lifecycle/saved").rglob(f"{NAME}*")] == [edited]
+
+
+def test_changing_the_scheduler_leaves_one(site):
+    def schedule():
+        return sorted(Path(path).name for path in site.contents() if "cron.d/" in path or "-sweep." in path)
+
+    site.install()
+    site.configure(sweep={"scheduler": "systemd"})
+    assert "+++ /etc/cron.d/enroot-lifecycle (absent)" in site.check(1)
+    site.install()
+    assert schedule() == ["enroot-lifecycle-sweep.service", *["enroot-lifecycle-sweep.timer"] * 2]
+    site.configure()
+    site.install()
+    assert schedule() == ["enroot-lifecycle"]
+
+
+@pytest.mark.needs("systemd-analyze")
+def test_systemd_reads_the_units_and_an_odd_path_stays_text(image):
+    image.configure(sweep={"scheduler": "systemd"}, hooks={"python": "/opt/a b'\"%h;\\n$HOME"})
+    image.install()
+    units = sorted((image / "/etc/systemd/system").glob("enroot-*"))
+    verify = ["systemd-analyze", "verify", "--man=no", *units]
+    assert "enroot-lifecycle" not in subprocess.run(verify, capture_output=True, text=True).stderr
+    dump = subprocess.run(verify, capture_output=True, text=True, env={"SYSTEMD_LOG_LEVEL": "debug"}).stdout
+    # The dump is quoted for a shell, and $$ becomes $ only when the service starts.
+    assert r"""/usr/bin/nice "/opt/a b'\"%h;\\n\$\$HOME" -I -m enroot_lifecycle sweep""" in dump
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(json.dumps({"format": 2}), "has format 2"), ("{", "damaged"), ("[]", "damaged")]
+)
+def test_a_manifest_that_we_cannot_read_is_left_alone(site, text, message):
+    site.install()
+    site.write(MANIFEST, text)
+    site.refuses(site.install, message)
+    site.refuses(site.uninstall, message)
+
+
+@pytest.mark.parametrize(
+    "loose", ["/opt", "/opt/venv/bin", "/usr/bin/python3", "/opt/venv/pyvenv.cfg", "/opt/venv/lib/a.pth"]
+)
+def test_an_interpreter_that_others_can_change_is_refused(site, loose):
+    for path in ("/usr/bin/python3", "/opt/venv/pyvenv.cfg", "/opt/venv/lib/a.pth", "/opt/venv/bin/pip"):
+        site.write(path, "#!")
+    (site / "/opt/venv/bin/python").symlink_to("/usr/bin/python3")
+    site.configure(hooks={"python": "/opt/venv/bin/python"})
+    assert "lacks" not in site.install("--dry-run")
+    (site / loose).chmod(0o775)
+    site.refuses(site.install, f"someone other than root can change {site / loose} ")
+
+
+def test_an_absolute_link_in_an_image_does_not_lead_out_of_it(image, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (image / str(outside)).mkdir(parents=True)
+    (image / "/etc").symlink_to(outside)
+    image.install()
+    assert (os.listdir(outside), (image / f"{outside}/slurm/prolog.d/{NAME}").exists()) == ([], True)
+
+
+def test_two_runs_do_not_mix(site):
+    other = os.open(site.root, os.O_RDONLY)
+    fcntl.flock(other, fcntl.LOCK_EX)
+    site.refuses(site.install, "another install or uninstall is running")
+    os.close(other)
+
+
+def test_an_image_cannot_be_purged(site):
+    site.refuses(lambda: site.uninstall("--purge"), "needs a live node")
