@@ -20,7 +20,11 @@ from lab.users import USERS
 AT_ONCE = 16
 SCRIPT = """
 cd /var/lib/enroot/user-$(id -u) || exit
-own="pyxis_llm_$SLURM_JOB_ID pyxis_$SLURM_JOB_ID.0"
+own=pyxis_$SLURM_JOB_ID.0
+# If the prolog was killed before it wrote the record, this would be a named container, which stays.
+if ls /var/lib/enroot-lifecycle/users/$(id -u)/$SLURM_JOB_ID.*.live; then
+    own="$own pyxis_llm_$SLURM_JOB_ID"
+fi
 for name in $own; do mkdir -p $name/etc && touch $name/etc/passwd $name/.lock; done
 cd {shared}
 if [ -e /var/lib/enroot/user-$(id -u)/pyxis_main_$SLURM_JOB_ID ]; then
@@ -109,7 +113,7 @@ def soak(lab, product, total):
         sweeper.join()
     for node in lab.nodes:
         sweep(node)
-    done.update(jobs=len(jobs), pre_created=sum("made" in lab.output(job) for job in jobs))
+    done.update(jobs=len(jobs), pre_created=sum("made\n" in lab.output(job) for job in jobs))
     print(", ".join(f"{count} {what.replace('_', '-')}" for what, count in sorted(done.items())))
     return {
         "lost": [line for job in jobs for line in lab.output(job).splitlines() if "LOST" in line],

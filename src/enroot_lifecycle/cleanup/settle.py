@@ -39,7 +39,7 @@ def retire(
     planned = plan(holdings, node.settings, situation)
     for record in planned.dead:
         records.end(node.state, record)
-    if any(map(choose, planned.decisions)):
+    if any(decision.remove or choose(decision) for decision in planned.decisions):
         from enroot_lifecycle.cleanup import act
         from enroot_lifecycle.node.processes import Usage
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from enroot_lifecycle.cluster.settings import Settings
     from enroot_lifecycle.node.events import Journal
+    from enroot_lifecycle.node.mounts import MountTable
     from enroot_lifecycle.policy.facts import Decision
     from enroot_lifecycle.policy.plan import Plan
     from enroot_lifecycle.stack.job import Job
@@ -62,7 +63,7 @@ class _Prolog:
         if requests and is_disabled():
             requests = self._refuse(requests, Failure("enroot-lifecycle is disabled on this node"))
         try:
-            data = self._find_data(Look(node), bool(requests))
+            data = self._find_data(node.state.mounts, bool(requests))
         except (OSError, Failure) as error:
             data, requests = None, self._refuse(requests, error)
         owner = Owner(account=self.account, data=[data] if data else [])
@@ -112,15 +113,15 @@ class _Prolog:
                 if waiting:
                     done([error.message, "check that its file system answers"])
 
-    def _find_data(self, look: Look, requested: bool) -> str | None:
+    def _find_data(self, mounts: MountTable, requested: bool) -> str | None:
         """The real path of the data directory, if it is the user's and on this node's own disks."""
         template = self.settings.paths.data
         if in_home(template) and not requested:
             return None
         path = self.account.expand(template)
-        if in_home(template) and look.mounts.is_local(path):
+        if in_home(template) and mounts.is_local(path):
             directories.make_as_user(path, 0, self.account, self.deadline.within(STEP_SECONDS))
-        with open_directory(path, look.mounts) as cursor:
+        with open_directory(path, mounts) as cursor:
             if cursor.status.st_uid != self.job.uid and (is_personal(template) or not cursor.guarded):
                 raise Failure(f"another user can change {cursor.path}", "have the admin remove it")
             return cursor.path

@@ -23,8 +23,9 @@ CONFIRMED = "all-jobs-recorded"
 
 class State:
     def __init__(self, path: str, create: bool = True) -> None:
+        self.mounts = MountTable()
         try:
-            self.path = our_directory(path, "paths.state", MountTable(), create)
+            self.path = our_directory(path, "paths.state", self.mounts, create)
         except FileNotFoundError:
             if create:
                 raise
