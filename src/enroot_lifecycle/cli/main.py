@@ -11,9 +11,12 @@ from enroot_lifecycle.errors import BadInput, Failure, explain
 # Each is a function in a module of the same name, which is imported only when it is needed.
 COMMANDS = (
     "create",
+    "doctor",
     "ensure",
     "importer",
+    "init",
     "install",
+    "lint",
     "log",
     "manual",
     "once",

@@ -37,6 +37,11 @@ class Conflict:
     removes: bool  # false if it only makes directories
 
 
+def is_ours(path: str) -> bool:
+    """A glob such as *.sh makes `install` add a suffix to the name."""
+    return posixpath.basename(path).startswith(OUR_NAME)
+
+
 def scripts_run(conf: SlurmConf, hook: Hook, root: Path) -> list[str]:
     """What slurm.conf names, and after each script those that it runs, in the order of running."""
     return [path for path in scripts_named(conf, hook, root) if rooted.is_executable(root, path)]
@@ -50,7 +55,7 @@ def scripts_named(conf: SlurmConf, hook: Hook, root: Path) -> list[str]:
     while pending and len(found) < MAX_SCRIPTS:
         if (path := pending.pop()) not in found:
             found.append(path)
-            if rooted.is_executable(root, path) and posixpath.basename(path) != OUR_NAME:
+            if rooted.is_executable(root, path) and not is_ours(path):
                 pending += reversed(list(_called_by(path, root)))
     return found
 
@@ -77,7 +82,7 @@ def conflicts(conf: SlurmConf, root: Path, settings: Settings | None = None) -> 
     found = []
     for hook in HOOKS:
         for path in scripts_run(conf, hook, root):
-            if posixpath.basename(path) != OUR_NAME:
+            if not is_ours(path):
                 found += _judge(path, hook, read_actions(root, path), enroots, ours)
     return found
 

@@ -45,10 +45,10 @@ class SlurmConf:
         return posixpath.join(posixpath.dirname(self.path), name)
 
     def prolog_flags(self) -> set[str]:
-        """In lower case, with the Alloc that other flags imply."""
+        """In lower case, with the Alloc that other flags imply. DeferBatch does so only from 26.05 on."""
         setting = self.get("PrologFlags")
         flags = set(setting.value.lower().split(",")) if setting else set()
-        implying = {"contain", "deferbatch", "forcerequeueonfail", "runinjob", "x11"}
+        implying = {"contain", "forcerequeueonfail", "runinjob", "x11"}
         return flags | {"alloc"} if flags & implying else flags
 
     def hook_timeout(self, hook: str) -> Setting | None:
@@ -77,7 +77,7 @@ def locate(root: Path, preferred: str | None = None) -> str:
             return path
     raise BadInput(
         f"found no slurm.conf in {', '.join(map(posixpath.dirname, USUAL_PLACES))}",
-        "name it with --slurm-conf",
+        "name it: --slurm-conf for init, and slurm.conf in the cluster file for the rest",
     )
 
 
@@ -90,7 +90,11 @@ def read(path: str, root: Path, records_only: bool = True) -> SlurmConf:
             for number, line in _lines(text):
                 if include := INCLUDE.fullmatch(line):
                     place = f"{file}:{number}"
-                    read_file(_included(conf, include[1], place), place)
+                    name = _included(conf, include[1], place)
+                    # Before 23.02, a relative name starts at the file that holds it.
+                    older = posixpath.join(posixpath.dirname(file), name)
+                    use_older = not rooted.exists(root, conf.beside(name)) and rooted.exists(root, older)
+                    read_file(older if use_older else conf.beside(name), place)
                 elif line.strip(BLANKS):
                     conf.settings.append(_setting(line, file, number, records_only))
 
@@ -118,7 +122,7 @@ def _included(conf: SlurmConf, name: str, place: str) -> str:
         if not (cluster := conf.get("ClusterName")):
             raise BadInput(f"{place}: %c comes before ClusterName", "move ClusterName above this line")
         name = name.replace("%c", cluster.value.lower())
-    return conf.beside(name)
+    return name
 
 
 def _setting(line: str, file: str, number: int, records_only: bool) -> Setting:

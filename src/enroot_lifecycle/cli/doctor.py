@@ -1,0 +1,88 @@
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from enroot_lifecycle.cli import common
+from enroot_lifecycle.cluster.settings import CLUSTER_FILE
+from enroot_lifecycle.doctor import problems
+from enroot_lifecycle.doctor.examine import STATUS_NAMES, UNKNOWN, Report, examine
+from enroot_lifecycle.doctor.smoke import smoke
+from enroot_lifecycle.doctor.subject import gather
+from enroot_lifecycle.errors import BadInput, explain
+
+
+class NagiosCommand(click.Command):
+    """Nagios would take click's status for bad usage, 2, to mean that the node is critical."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            error.show()
+            raise SystemExit(UNKNOWN) from None
+
+
+@click.command(cls=NagiosCommand)
+@click.option(
+    "--cluster", metavar="FILE", help=f"A cluster file, or a profile's name.  [default: {CLUSTER_FILE}]"
+)
+@click.option(
+    "--root",
+    metavar="DIR",
+    default="/",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Read a node image that lies here, and skip what needs a live node.",
+)
+@common.json_option
+@click.option("--one-line", "--summary", is_flag=True, help="Print one line, for Nagios, NHC or clush.")
+@click.option(
+    "--smoke", "submit", is_flag=True, help="Also run one job here, and check its container's life."
+)
+@click.option(
+    "--ignore",
+    metavar="ID",
+    multiple=True,
+    type=click.Choice([problem.id for problem in problems.ALL]),
+    help="Leave out the findings with this id. May be repeated.",
+)
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    default=25,
+    show_default=True,
+    type=click.IntRange(1, 3600),
+    help="Give up on the checks after this long.",
+)
+def doctor(
+    cluster: str | None,
+    root: Path,
+    as_json: bool,
+    one_line: bool,
+    submit: bool,
+    ignore: tuple[str, ...],
+    timeout: int,
+) -> None:
+    """Find what is wrong with this node's Slurm, Pyxis, enroot and hooks.
+
+    Exits 0 if nothing is, 1 for a warning, 2 for a critical finding, and 3 if it cannot tell.
+    """
+    report = Report()
+    try:
+        if submit and root != Path("/"):
+            raise BadInput("--smoke needs a live node", "leave out --root")
+        report = examine(root, cluster, timeout)
+        if submit:
+            report.findings += smoke(gather(root, cluster))
+    except Exception as error:
+        failure = explain(error)
+        report.errors.append({"check": "doctor", "reason": failure.message})
+        if not (one_line or as_json):
+            common.complain(failure)
+    report.findings = [finding for finding in report.findings if finding.id not in ignore]
+    if as_json:
+        common.print_json(status=STATUS_NAMES[report.status], **asdict(report))
+    else:
+        for line in [report.summary(), *(() if one_line else report.lines())]:
+            common.say(line)
+    raise SystemExit(report.status)

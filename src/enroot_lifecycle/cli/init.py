@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import click
+
+from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.cluster.adopt import adopt
+from enroot_lifecycle.stack import slurm_conf
+from enroot_lifecycle.stack.site import read_site
+
+
+@click.command()
+@click.option(
+    "--root",
+    metavar="DIR",
+    default="/",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Read a node image that lies here.",
+)
+@click.option("--slurm-conf", "conf", metavar="FILE", help="slurm.conf, if it is in an unusual place.")
+def init(root: Path, conf: str | None) -> None:
+    """Print a cluster file that matches this site's enroot, Pyxis and Slurm.
+
+    What it cannot adopt, it names on standard error and in the file.
+    """
+    live = root == Path("/")
+    if conf:
+        path = os.path.abspath(conf if live else f"/{conf.lstrip('/')}")
+    else:
+        path = slurm_conf.locate(root, os.environ.get("SLURM_CONF") if live else None)
+    draft = adopt(read_site(root, path))
+    click.echo(draft.text, nl=False)
+    for line in draft.not_adopted:
+        say(f"enroot-lifecycle: not adopted: {line}", err=True)
+    if draft.not_adopted:
+        raise SystemExit(1)

@@ -1,0 +1,206 @@
+"""`doctor` on node images, each with one thing wrong."""
+
+import os
+import re
+import time
+from dataclasses import replace
+
+import pytest
+
+from enroot_lifecycle import lint
+from enroot_lifecycle.doctor import node, problems
+from enroot_lifecycle.doctor.examine import judge
+from enroot_lifecycle.doctor.subject import gather
+from enroot_lifecycle.node.mounts import MountTable
+from enroot_lifecycle.node.state import State
+from harness.node_image import CLUSTER, ENROOT, PLUGIN, PLUGSTACK, PROLOG, SLURM, NodeImage, run
+from harness.product import CHECKOUT
+
+CRON = "/etc/cron.d/enroot-lifecycle"
+THEIRS = "/etc/slurm/epilog.d/90-site"
+SYSCTL = "/etc/sysctl.d/10-userns.conf"
+GRES = "/etc/slurm/gres.conf"
+RESTRICTED = "kernel.apparmor_restrict_unprivileged_userns = 1\n"
+JOB_SCOPE = '[pyxis]\ncontainer_scope = "job"\n'
+TMPFS = "JobContainerType=job_container/tmpfs\n"
+
+
+@pytest.fixture
+def image(tmp_path):
+    return NodeImage(tmp_path / "image")
+
+
+def found(image):
+    report = judge(gather(image.root, None))
+    assert report.errors == []
+    return [(finding.id, finding.place) for finding in report.findings]
+
+
+def move(image, name, path, more=""):
+    lines = image.path(ENROOT).read_text()
+    image.write(ENROOT, re.sub(rf"(ENROOT_{name.upper()}_PATH) .*", rf"\1 {path}", lines))
+    image.install(f'[paths]\n{name} = "{path}"\n{more}')
+
+
+def job_scope(image, name, path):
+    image.write(PLUGSTACK, f"required {PLUGIN} container_scope=job\n")
+    move(image, name, path, JOB_SCOPE)
+
+
+def plug(options):
+    return lambda image: image.write(PLUGSTACK, f"required {PLUGIN} {options}\n")
+
+
+CASES = [
+    ("restrict-dev", f"{ENROOT}:4", lambda i: i.append(ENROOT, "ENROOT_RESTRICT_DEV y\n")),
+    (
+        "gres-cores",
+        f"{GRES}:2",
+        lambda i: i.write(GRES, "# GPUs\nNodeName=n1 name=gpu File=/dev/g0 cores=0-3"),
+    ),
+    ("slow-imports", ENROOT, lambda i: i.replace(SLURM, "CPUs=64", "CPUs=2")),
+    ("entrypoint", f"{PLUGSTACK}:1", plug("execute_entrypoint=1")),
+    ("cache-shared", f"{ENROOT}:2", lambda i: move(i, "cache", "/raid/group-$(id -g)")),
+    ("job-scope-drains", f"{ENROOT}:2", lambda i: job_scope(i, "cache", "${HOME}/cache")),
+    ("hook-unrunnable", PROLOG, lambda i: i.path(PROLOG).chmod(0o644)),
+    ("hook-unrunnable", f"{THEIRS}:1", lambda i: i.write(THEIRS, "#!/bin/sh\r\n")),
+    ("hook-not-wired", SLURM, lambda i: i.replace(SLURM, "Prolog=", "#Prolog=")),
+    ("hook-not-wired", f"{SLURM}:1", lambda i: i.replace(SLURM, "/etc/slurm/prolog.d/*", "/usr/bin/squeue")),
+    ("apparmor-userns", f"{SYSCTL}:1", lambda i: i.write(SYSCTL, RESTRICTED)),
+    ("hook-wipes-paths", f"{THEIRS}:2", lambda i: i.write(THEIRS, "#!/bin/sh\nrm -rf /var/lib/enroot/*\n")),
+    (
+        "hook-wipes-paths",
+        f"{THEIRS}:2",
+        lambda i: i.write(THEIRS, "#!/bin/sh\nsudo -u $U enroot remove -f x\n"),
+    ),
+    (
+        "hook-duplicate",
+        f"{THEIRS}:2",
+        lambda i: i.write(THEIRS, "#!/bin/sh\nmkdir /run/enroot/user-$SLURM_JOB_UID\n"),
+    ),
+    ("prolog-flags", f"{SLURM}:3", lambda i: i.replace(SLURM, "Alloc,", "")),
+    ("prolog-serial", f"{SLURM}:3", lambda i: i.replace(SLURM, "Alloc,", "alloc,serial,")),
+    ("batch-start-timeout", f"{SLURM}:4", lambda i: i.replace(SLURM, "700", "610")),
+    ("hook-timeout", f"{SLURM}:6", lambda i: i.append(SLURM, "prologepilogtimeout = 300")),
+    ("paths-hidden", f"{SLURM}:6", lambda i: (i.append(SLURM, TMPFS), move(i, "data", "/tmp/e/$UID"))),
+    (
+        "mounts-hidden",
+        f"{SLURM}:3",
+        lambda i: (i.append(SLURM, TMPFS), i.replace(SLURM, "Alloc", "RunInJob")),
+    ),
+    ("version-too-old", f"{PLUGSTACK}:1", lambda i: i.write(PLUGIN, "pyxis: version v0.11.1")),
+    ("version-too-old", f"{SLURM}:3", lambda i: i.write("/usr/lib64/libslurm.so.37", "")),
+    ("enroot-missing", "/usr/bin/enroot", lambda i: i.path("/usr/bin/enroot").unlink()),
+    ("enroot-setting-ignored", f"{ENROOT}:4", lambda i: i.append(ENROOT, "ENROOT_DATA_PATH /raid\n")),
+    ("enroot-setting-ignored", f"{ENROOT}:4", lambda i: i.append(ENROOT, "ENROOT_MOUNT_HOME y")),
+    ("enroot-setting-misread", f"{ENROOT}:4", lambda i: i.append(ENROOT, "ENROOT_MOUNT_HOME 0\n")),
+    ("path-differs", f"{ENROOT}:3", lambda i: i.replace(ENROOT, "/var/lib", "/raid")),
+    ("path-under-logind", f"{ENROOT}:1", lambda i: move(i, "runtime", "/run/user/$UID/enroot")),
+    ("data-in-home", f"{ENROOT}:3", lambda i: move(i, "data", "$HOME/enroot")),
+    ("pyxis-missing", f"{PLUGSTACK}:1", lambda i: i.path(PLUGIN).unlink()),
+    ("plugstack-line", f"{PLUGSTACK}:1", plug("scope=job")),
+    ("scope-differs", f"{PLUGSTACK}:1", plug("container_scope=job")),
+    ("scope-differs", f"{PLUGSTACK}:1", lambda i: i.write(PLUGIN, "pyxis: version v0.16.1")),
+    ("pyxis-setting-differs", f"{PLUGSTACK}:1", plug("runtime_path=/raid/pyxis")),
+    ("sweeper-not-scheduled", CRON, lambda i: i.path(CRON).unlink()),
+    ("cluster-file-missing", CLUSTER, lambda i: i.path(CLUSTER).unlink()),
+    ("disabled", "/etc/enroot-lifecycle/disabled", lambda i: i.write("/etc/enroot-lifecycle/disabled", "")),
+]
+
+
+@pytest.mark.parametrize(("name", "place", "spoil"), CASES, ids=[case[0] for case in CASES])
+def test_one_fault_gives_one_finding(image, name, place, spoil):
+    spoil(image)
+    assert found(image) == [(name, place)]
+
+
+def test_job_scope_without_a_runtime_directory(image):
+    job_scope(image, "runtime", "/run/user/$UID/enroot")
+    assert ("job-scope-drains", f"{ENROOT}:1") in found(image)
+
+
+def test_hooks_that_are_old_or_lack_their_interpreter(image):
+    image.append(CLUSTER, '[cleanup]\nnamed = "keep"\n')
+    image.path("/usr/bin/python3").unlink()
+    assert [name for name, _ in found(image)] == ["hook-out-of-date"] * 2 + ["hook-interpreter"] * 2
+
+
+def test_what_looks_like_a_fault_and_is_none(image):
+    image.write(SYSCTL, RESTRICTED)
+    image.write("/etc/apparmor.d/enroot", "/usr/bin/enroot-nsenter flags=(unconfined) {}\n")
+    image.write(THEIRS, "#!/bin/sh\n# rm -rf /var/lib/enroot\nrm -rf /var/lib/$SLURM_JOB_ID /tmp/*\n")
+    image.append(ENROOT, "ENROOT_RESTRICT_DEV no\n")
+    image.append(SLURM, TMPFS + "PrologEpilogTimeout=65534\n")
+    assert found(image) == []
+
+
+def test_exit_codes_and_what_is_skipped(image):
+    status, report = image.doctor()
+    assert (status, report["status"], report["findings"]) == (0, "OK", [])
+    assert {"check": "sweeper-ran", "reason": "needs a live node"} in report["skipped"]
+    image.append(ENROOT, "ENROOT_RESTRICT_DEV y\n")
+    assert image.doctor()[0] == 1
+    assert run("doctor", "--root", image.root, "--ignore", "restrict-dev").returncode == 0
+    image.path(PROLOG).chmod(0o644)
+    result = run("doctor", "--root", image.root, "--one-line")
+    assert (result.returncode, result.stdout.count("\n")) == (2, 1)
+    assert result.stdout.startswith(f"CRITICAL: hook-unrunnable: {PROLOG}: ")
+    image.append(SLURM, "Include slurm.conf\n")
+    status, report = image.doctor()
+    assert status == 3 and "include loop" in report["errors"][0]["reason"]
+    assert (
+        run("doctor", "--bogus").returncode == run("doctor", "--root", image.root, "--smoke").returncode == 3
+    )
+
+
+def live(image, kind, point):
+    table = image.root / "mountinfo"
+    table.write_text(f"1 0 8:1 / / rw - ext4 disk rw\n2 1 0:9 / {point} rw - {kind} source rw\n")
+    return replace(gather(image.root, None), mounts=MountTable(f"..{image.root}"))
+
+
+def test_the_data_path_on_nfs(image):
+    [finding] = node.data_file_system(live(image, "nfs4", "/var/lib/enroot"))
+    assert (finding.id, finding.place) == ("data-on-network", f"{ENROOT}:3")
+    assert list(node.data_file_system(live(image, "nfs4", "/var/cache/enroot"))) == []
+
+
+def test_the_data_path_in_memory(image, tmp_path):
+    move(image, "data", f"{tmp_path}/data/$UID")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/file").write_bytes(os.urandom(3 << 20))
+    [finding] = node.data_file_system(live(image, "tmpfs", tmp_path))
+    assert finding.id == "data-in-ram" and "3 MiB of memory" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("installed", "last", "good", "message"),
+    [
+        (0, None, None, None),
+        (24, None, None, "no sweep has ever run"),
+        (24, 0.1, 0.1, None),
+        (24, 3, 3, "the last sweep was 3h ago"),
+        (24, 0.1, 5, "every sweep has failed for 5h"),
+    ],
+)
+def test_a_sweeper_that_has_not_run(image, tmp_path, installed, last, good, message):
+    def ago(hours):
+        return time.time() - hours * 3600
+
+    image.install(f'[paths]\nstate = "{tmp_path}/state"\n')
+    os.utime(image.path(CRON), (0, ago(installed)))
+    if last:
+        State(f"{tmp_path}/state").write_note("sweep", time=ago(last), good=ago(good))
+    findings = node.sweeper_ran(live(image, "ext4", "/raid"))
+    assert [finding.message for finding in findings] == [message] * bool(message)
+
+
+def test_the_manual_lists_every_finding_as_the_program_has_it():
+    rows = re.findall(
+        r"^\| `([a-z-]+)` \| (warning|critical) \| .* \| (.*) \| (.*) \|$",
+        (CHECKOUT / "docs/doctor.md").read_text(),
+        re.MULTILINE,
+    )
+    assert rows == [
+        (each.id, each.severity, each.symptom, each.fix) for each in (*problems.ALL, *lint.PROBLEMS)
+    ]

@@ -1,0 +1,166 @@
+"""`init`, and the readers of the site's files."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from enroot_lifecycle.cluster import file
+from enroot_lifecycle.cluster.adopt import adopt
+from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.stack import enroot_conf, rooted, site_hooks, slurm_conf
+from enroot_lifecycle.stack.site import read_site
+from harness import deepops
+from harness.node_image import ENROOT, PLUGIN, PLUGSTACK, SLURM, NodeImage, run
+
+DATA = "ENROOT_DATA_PATH"
+# enroot.conf, a drop-in, and the data path that results; None for enroot's default.
+ENROOT_CASES = [
+    (f"{DATA}=/a/$UID\n", "", "/a/{uid}"),
+    (f'\t{DATA}\t = "/a b/$(id -u)"  # fast\n', "", "/a b/{uid}"),
+    (f"{DATA} '/a#b'/`id -u`\n", "", "/a#b/{uid}"),
+    (f"{DATA} /a\n{DATA} /b\n", f"{DATA} /c\n", "/a"),
+    (f"{DATA}\n", f"{DATA} /c\n", "/c"),
+    (f"{DATA} /a # note\r\n", "", "/a"),
+    (f"{DATA} /a", "", None),
+    (f"export {DATA}=/a\n", "", None),
+    (f"{DATA.lower()} /a\n", "", None),
+    (f"\ufeff{DATA} /a\n", "", None),
+]
+
+
+@pytest.fixture
+def image(tmp_path):
+    return NodeImage(tmp_path)
+
+
+def site(image):
+    return read_site(image.root, SLURM)
+
+
+@pytest.mark.parametrize(("text", "drop_in", "path"), ENROOT_CASES)
+def test_enroot_conf(image, text, drop_in, path):
+    image.write(ENROOT, text)
+    image.write(f"{ENROOT}.d/a.conf", drop_in)
+    assert file.parse(adopt(site(image)).text).paths.data == (path or enroot_conf.DEFAULT_PATHS["data"])
+
+
+@pytest.mark.pyxis
+@pytest.mark.parametrize(("text", "drop_in", "path"), ENROOT_CASES)
+def test_the_real_enroot_agrees(image, text, drop_in, path):
+    """Runs the part of enroot that reads its settings, which ends before it makes any directory."""
+    image.write(ENROOT, text)
+    image.write(f"{ENROOT}.d/a.conf", drop_in)
+    real = enroot_conf.find_enroot(Path("/"), shutil.which("enroot"))
+    head, cut, _ = Path(real.program).read_text().partition("\nconfig::fini\n")
+    assert cut and real.conf in head
+    script = head.replace(real.conf, str(image.path(ENROOT))) + f'\nprintf %s "${DATA}"'
+    said = subprocess.check_output(["bash", "-c", script], env={"PATH": os.defpath, "HOME": "/h"}, text=True)
+    assert said == site(image).enroot_conf.template("data").format(uid=os.getuid(), home="/h")
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("/a\r", "CRLF"),
+        ("${SCRATCH:-/tmp}/e", "job's environment"),
+        ("/d/$(hostname; reboot)", "no command is ever run"),
+        ("/tmp", "a directory of its own"),
+        ("'/a/$UID'", "literal $"),
+    ],
+)
+def test_what_cannot_be_adopted_is_named(image, value, cause):
+    image.replace(ENROOT, "/var/lib/enroot/user-$(id -u)", value)
+    draft = adopt(site(image))
+    [line] = draft.not_adopted
+    assert line.startswith(f"{ENROOT}:3: {DATA}: ") and cause in line and "# Not adopted: " in draft.text
+
+
+@pytest.mark.parametrize(
+    ("line", "scope"),
+    [
+        (f"required {PLUGIN}", "global"),
+        (
+            "optional spank_pyxis.so runtime_path=/run/pyxis container_scope=global importer= "
+            "use_squashfuse=0",
+            "global",
+        ),
+        ("required /usr/lib64/slurm/spank_pyxis.so execute_entrypoint=0 #container_scope=job", "global"),
+        ("include /usr/share/pyxis/*", "job"),
+        ("include\t../../usr/share/pyxis/*.conf", "job"),
+    ],
+)
+def test_plugstack_lines(image, line, scope):
+    image.write("/usr/share/pyxis/pyxis.conf", f"required {PLUGIN} container_scope=job\n")
+    image.write(PLUGSTACK, line)
+    draft = adopt(site(image))
+    assert (file.parse(draft.text).pyxis.container_scope, draft.not_adopted) == (scope, [])
+
+
+def test_slurm_conf_as_people_save_it(image):
+    image.write(SLURM, "ClusterName=Lab\r\nPrologFlags=X11\r\nINCLUDE %c.conf # more\r\n")
+    image.write("/etc/slurm/lab.conf", "Include /etc/deep.conf\n")
+    image.write("/etc/deep.conf", '\tprologflags = Alloc,\\\r\nSerial\t# why\nProlog="/a b/\\#1"')
+    conf = site(image).slurm
+    assert (conf.prolog_flags(), conf.get("PrologFlags").place) == ({"alloc", "serial"}, "/etc/deep.conf:1")
+    assert (conf.get("prolog").value, conf.get("prolog").line) == ("/a b/#1", 3)
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "cause"),
+    [
+        (SLURM, "Include slurm.conf\n", "include loop"),
+        (PLUGSTACK, "include ./plug*\n", "include loop"),
+        (SLURM, "Include gone.conf\n", f"{SLURM}:1: /etc/slurm/gone.conf: no such file"),
+        (SLURM, "PrologFlags=Alloc, Serial\n", "cannot read 'Serial'"),
+        (SLURM, "\ufeffA=1\n", "byte-order mark"),
+        (ENROOT, "#" * (rooted.MAX_BYTES + 1), "larger than 4 MiB"),
+        (ENROOT, f'{DATA} "/a\n', "a quote is never closed"),
+    ],
+    ids=range(7),
+)
+def test_refusals(image, path, text, cause):
+    image.write(path, text)
+    with pytest.raises(BadInput, match=re.escape(cause)):
+        site(image)
+
+
+def test_links_stay_inside_the_root(image):
+    image.path("/etc/absolute").symlink_to("/etc/passwd")
+    image.path("/etc/relative").symlink_to("../" * 30 + "etc/passwd")
+    assert {rooted.under(image.root, f"/etc/{name}") for name in ("absolute", "relative")} == {
+        image.path("/etc/passwd")
+    }
+
+
+def test_configless_slurm_with_a_hook_timeout(image):
+    image.append(SLURM, "PrologEpilogTimeout=120\n")
+    image.path("/run/slurm").mkdir(parents=True)
+    image.path("/etc/slurm").rename(image.path("/run/slurm/conf"))
+    result = run("init", "--root", image.root)
+    settings = file.parse(result.stdout)
+    assert (result.returncode, settings.slurm.conf, settings.precreate.timeout) == (
+        0,
+        slurm_conf.CONFIGLESS,
+        100,
+    )
+
+
+def test_deepops_gives_its_profile(tmp_path):
+    deepops.deepops_image(tmp_path)
+    found = read_site(tmp_path, SLURM)
+    settings, profile = file.parse(adopt(found).text), file.load("deepops").settings
+    assert (settings.paths, settings.precreate, settings.cleanup) == (
+        profile.paths,
+        profile.precreate,
+        profile.cleanup,
+    )
+    assert (settings.precreate.cold, settings.cleanup.mode) == (False, "observe")
+    assert {each.path: each.replaceable for each in site_hooks.conflicts(found.slurm, tmp_path)} == {
+        deepops.MAKES_DIRECTORIES: True,
+        deepops.WIPES_TMP: False,
+        deepops.REMOVES_DIRECTORIES: True,
+    }
