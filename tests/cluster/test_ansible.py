@@ -67,8 +67,8 @@ def test_the_role_installs_upgrades_and_removes_with_no_network():
         def release():
             return os.readlink(lab.path(None, "/opt/enroot-lifecycle/venv"))
 
-        for changes in (True, False):
-            status, changed, output = play()
+        for options, changes in ((["--check"], True), ([], True), ([], False)):
+            status, changed, output = play(*options)
             assert (status, changed) == (0, changes), output
         assert f"python={PYTHON}\n" in lab.path(None, "/etc/slurm/prolog.d/50-enroot-lifecycle").read_text()
         job = lab.sbatch("test -w /tmp/enroot-data/user-$UID && enroot-lifecycle --version")

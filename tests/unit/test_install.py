@@ -220,7 +220,7 @@ def test_uninstall_leaves_no_glob_without_a_match(image):
 def test_the_importer_stays_while_pyxis_is_told_to_call_it(site):
     importer = "/usr/libexec/enroot-lifecycle/importer"
     site.configure(pyxis={"importer": True}, enroot={"wrapper": True})
-    site.write("/etc/slurm/plugstack.conf", "include more/*\ninclude plugstack.conf\n")
+    site.write("/etc/slurm/plugstack.conf", "include more/*\n")
     site.write("/etc/slurm/more/pyxis.conf", f"required spank_pyxis.so importer={importer}\n")
     site.install()
     assert f"{importer} stays: /etc/slurm/more/pyxis.conf:1 names it" in site.uninstall()

@@ -29,7 +29,10 @@ def render(cluster: str, out: Path | None, check: bool) -> None:
         sys.exit(1 if differences else 0)
     if not out:
         raise click.UsageError("Missing option '--out'.")
-    rendered = tree.render(file.load(cluster))
+    loaded = file.load(cluster)
+    for warning in file.warnings(loaded.settings):
+        say(f"enroot-lifecycle: warning: {warning}", err=True)
+    rendered = tree.render(loaded)
     tree.write_tree(rendered, out)
     for each in rendered:
         say(str(out / each.path.lstrip("/")))

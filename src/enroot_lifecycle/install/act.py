@@ -44,7 +44,6 @@ def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change
         for change in noting:
             changes.commit(root, change)
         if systemd and (timer := units.get(f"{UNITS}/{TIMER}")) and not timer.after:
-            machine.systemctl("daemon-reload")
             machine.systemctl("stop", TIMER)
         for change in plan.changes:
             if live and not change.after and change.before and (change.before.mode or 0o111) & 0o111:

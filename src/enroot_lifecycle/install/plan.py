@@ -14,7 +14,7 @@ from enroot_lifecycle.install import changes, contents, machine, manifest, wirin
 from enroot_lifecycle.install.changes import Change, Content
 from enroot_lifecycle.install.manifest import Manifest, digest
 from enroot_lifecycle.render.manual import MARK
-from enroot_lifecycle.stack import rooted, site_hooks
+from enroot_lifecycle.stack import plugstack, rooted, site_hooks
 from enroot_lifecycle.stack.site_hooks import HOOKS, OUR_NAME
 from enroot_lifecycle.stack.slurm_conf import SlurmConf
 
@@ -129,11 +129,10 @@ class _Planner:
         # The manifest lists the files in the order of their making.
         known = [*self.before.files, *paths]
         for path in sorted(paths, key=known.index, reverse=True):
-            named_at = path == IMPORTER and self.conf and wiring.plugstack_naming(self.conf, self.root, path)
-            if named_at:
+            if path == IMPORTER and (place := self._importer_named_at()):
                 self.files[path] = digest(self.ours[path])
                 self.plan.notes.append(
-                    f"{path} stays: {named_at} names it; remove that option, restart slurmd, and run this again"
+                    f"{path} stays: {place} names it; remove that option, and run this again"
                 )
             elif not (need := self._need_of(path, paths)):
                 self._replace(path, None)
@@ -143,6 +142,10 @@ class _Planner:
             else:
                 self._replace(path, contents.PLACEHOLDER)
                 self.plan.notes.append(f"{path} stays, and does nothing: {need}")
+
+    def _importer_named_at(self) -> str | None:
+        pyxis = plugstack.read(self.conf, self.root).pyxis if self.conf else None
+        return pyxis.entry.place if pyxis and pyxis.entry.options.get("importer") == IMPORTER else None
 
     def _need_of(self, path: str, going: list[str]) -> str | None:
         """Why a hook would fail without the file."""

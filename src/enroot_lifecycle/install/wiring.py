@@ -119,21 +119,6 @@ def _wire(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: lis
     return Wiring(usual, dispatcher, theirs, conf_line(key, dispatcher))
 
 
-def plugstack_naming(conf: SlurmConf, root: Path, importer: str) -> str | None:
-    """The file and line that give Pyxis this importer."""
-    named = conf.get("PlugStackConfig")
-    files = rooted.glob(root, conf.beside(named.value if named else "plugstack.conf"))
-    for file in files:
-        for number, line in enumerate(rooted.read_text(root, file).split("\n"), 1):
-            words = line.partition("#")[0].split()
-            if f"importer={importer}" in words:
-                return f"{file}:{number}"
-            if len(words) > 1 and words[0].lower() == "include":
-                included = rooted.glob(root, posixpath.join(posixpath.dirname(file), words[1]))
-                files += [path for path in map(posixpath.normpath, included) if path not in files]
-    return None
-
-
 def conf_line(key: str, value: str) -> str:
     escaped = re.sub(r"[\\#]", r"\\\g<0>", value)
     return f'{key}="{escaped}"' if re.search(r"\s", value) else f"{key}={escaped}"

@@ -74,5 +74,5 @@ def _man_page(program: click.Group) -> Iterator[str]:
 
 def _options(context: click.Context) -> Iterator[str]:
     for parameter in context.command.params if context.parent else context.command.get_params(context):
-        if record := parameter.get_help_record(context):
+        if isinstance(parameter, click.Option) and (record := parameter.get_help_record(context)):
             yield from _term(*record)
