@@ -125,6 +125,14 @@ def test_hooks_that_are_old_or_lack_their_interpreter(image):
     assert [name for name, _ in found(image)] == ["hook-out-of-date"] * 2 + ["hook-interpreter"] * 2
 
 
+def test_a_second_prolog_line_overrides_ours_before_slurm_24_05(image):
+    image.append(SLURM, "Prolog=/usr/bin/squeue\n")
+    image.write("/usr/lib64/libslurm.so.40", "")
+    assert found(image) == [("hook-not-wired", f"{SLURM}:6"), ("version-too-old", f"{SLURM}:1")]
+    image.write("/usr/lib64/libslurm.so.41", "")
+    assert found(image) == []
+
+
 def test_what_looks_like_a_fault_and_is_none(image):
     image.write(SYSCTL, RESTRICTED)
     image.write("/etc/apparmor.d/enroot", "/usr/bin/enroot-nsenter flags=(unconfined) {}\n")

@@ -116,11 +116,12 @@ def test_slurm_conf_as_people_save_it(image):
         (PLUGSTACK, "include ./plug*\n", "include loop"),
         (SLURM, "Include gone.conf\n", f"{SLURM}:1: /etc/slurm/gone.conf: no such file"),
         (SLURM, "PrologFlags=Alloc, Serial\n", "cannot read 'Serial'"),
+        (PLUGSTACK, "# one\rrequired two\r", "end in CR alone"),
         (SLURM, "\ufeffA=1\n", "byte-order mark"),
         (ENROOT, "#" * (rooted.MAX_BYTES + 1), "larger than 4 MiB"),
         (ENROOT, f'{DATA} "/a\n', "a quote is never closed"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_refusals(image, path, text, cause):
     image.write(path, text)

@@ -40,7 +40,7 @@ class Report:
         """One line. Nagios takes what follows a | for performance data."""
         worst_first = sorted(self.findings, key=lambda finding: finding.severity)
         parts = [f"{first.id}: {first.place}: {first.message}" for first in worst_first[:1]]
-        if others := list(dict.fromkeys(finding.id for finding in worst_first[1:])):
+        if others := list(dict.fromkeys(finding.id for finding in worst_first))[1:]:
             parts.append(f"also {', '.join(others)}")
         parts += [error["reason"] for error in self.errors[:1]]
         skipped = f" ({len(self.skipped)} skipped)" * bool(self.skipped)

@@ -89,4 +89,8 @@ def read_text(root: Path, path: str) -> str:
     data = read_bytes(root, path)
     if b"\0" in data:
         raise BadInput(f"{path}: holds NUL bytes, so it is UTF-16 or not text", "save the file as UTF-8")
+    if b"\r" in data.rstrip() and b"\n" not in data:
+        raise BadInput(
+            f"{path}: its lines end in CR alone, so it reads as one", "save it with Unix line ends"
+        )
     return data.decode(errors="surrogateescape")
