@@ -149,7 +149,7 @@ def test_a_script_that_slurm_conf_names_is_never_retired(site):
     [
         ("", "", [PROLOG], ["Prolog=/etc/slurm/prolog.d/*"]),
         ("prolog=/opt/hooks/pre/*", "", [f"/opt/hooks/pre/{NAME}"], []),
-        ("Prolog=/opt/pre/[0-9]*.sh", "", [PROLOG, f"/opt/pre/{NAME}.sh"], []),
+        ("Prolog=/opt/pre/[0-9]*.sh", "", [PROLOG, "/opt/pre/50-run-enroot-lifecycle.sh"], []),
         ("Prolog=/opt/pre.sh", "run-parts /opt/pre.d", [f"/opt/pre.d/{NAME}"], []),
         ("Prolog=/opt/pre.sh", 'for f in /opt/pre.d/*; do "$f"; done', [f"/opt/pre.d/{NAME}"], []),
         ("Prolog=/opt/pre.sh", f"/opt/{NAME}", [f"/opt/{NAME}"], []),
@@ -160,7 +160,7 @@ def test_the_hook_goes_where_slurm_will_run_it(image, conf, script, places, line
     image.slurm_conf(f"Epilog=/etc/slurm/epilog.d/*\n{conf}\n")
     image.write("/opt/pre.sh", f"#!/bin/sh\n{script}\n")
     assert lines_for_slurm(image.install()) == lines
-    assert sorted(f"/{path}" for path in image.contents() if NAME in path) == sorted([EPILOG, *places])
+    assert sorted(f"/{path}" for path in image.contents() if "/50-" in path) == sorted([EPILOG, *places])
     assert "nothing to change" in image.install()
     image.check(0)
 

@@ -1,7 +1,6 @@
 """Decides what `install` and `uninstall` change. It changes nothing itself."""
 
 import os
-import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from enroot_lifecycle.install.changes import Change, Content
 from enroot_lifecycle.install.manifest import Manifest, digest
 from enroot_lifecycle.render.manual import MARK
 from enroot_lifecycle.stack import plugstack, rooted, site_hooks
-from enroot_lifecycle.stack.site_hooks import HOOKS, OUR_NAME
+from enroot_lifecycle.stack.site_hooks import HOOKS
 from enroot_lifecycle.stack.slurm_conf import SlurmConf
 
 # Outside every hook directory, where a copy would be run.
@@ -150,7 +149,7 @@ class _Planner:
     def _need_of(self, path: str, going: list[str]) -> str | None:
         """Why a hook would fail without the file."""
         theirs = wiring.script_behind(path)
-        if not (theirs or posixpath.basename(path).startswith(OUR_NAME)):
+        if not wiring.is_our_script(path):
             return None
         if not self.conf and machine.is_live(self.root):
             return "slurm.conf cannot be found, and may name it"

@@ -14,6 +14,8 @@ from enroot_lifecycle.stack.hook_script import UNKNOWN, read_actions
 from enroot_lifecycle.stack.site_hooks import HOOKS, OUR_NAME, Hook, scripts_run
 from enroot_lifecycle.stack.slurm_conf import SlurmConf
 
+# For a glob such as *.sh, which the hook's own name does not match.
+FORWARDER = "50-run-enroot-lifecycle"
 WILDCARD = re.compile(r"[*?[]")
 
 
@@ -56,12 +58,16 @@ def script_behind(path: str) -> str | None:
     return match[1] if match else None
 
 
+def is_our_script(path: str) -> bool:
+    return posixpath.basename(path).startswith((OUR_NAME, FORWARDER)) or bool(script_behind(path))
+
+
 def routes(conf: SlurmConf, hook: Hook, root: Path) -> list[Route]:
     found = [
         Route(posixpath.normpath(each.value), each.place, False) for each in conf.all(hook) if each.value
     ]
     for script in scripts_run(conf, hook, root):
-        if posixpath.basename(script).startswith(OUR_NAME) or script_behind(script):
+        if is_our_script(script):
             continue
         for action in read_actions(root, script):
             place = f"{script}:{action.line}"
@@ -89,7 +95,7 @@ def _wire(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: lis
         found = []
         for route in own:
             directory, pattern = posixpath.split(route.pattern)
-            path = f"{directory}/{OUR_NAME}{pattern.rpartition('*')[2] if suffixed else ''}"
+            path = posixpath.join(directory, FORWARDER + pattern.rpartition("*")[2] if suffixed else OUR_NAME)
             # One script may serve as both hooks, and choose the directory by its name.
             chosen = route not in direct and directory.endswith(f"/{hook}.d")
             shared = any(other.takes(path) for other in others) and not chosen
