@@ -81,12 +81,15 @@ def build_images(directory, python):
         sizes = list(map(int, run("find", tree, "-type", "f", "-printf", r"%s\n").stdout.split()))
         return sum(sizes), len(sizes)
 
-    copies = 0
-    while (found := totals(large))[0] < 1e9 or found[1] < 30_000:
-        copies += 1
-        shutil.copytree(large / "opt/packages", large / f"opt/copy-{copies}", symlinks=True)
+    size, count = totals(large)
+    originals = sorted(path for path in (large / "opt/packages").rglob("*") if path.is_file())
+    for copy, path in ((copy, path) for copy in range(1, 20) for path in originals):
+        if size < 1e9 or (count < 30_000 and path.stat().st_size < 100_000):
+            target = large / f"opt/copy-{copy}" / path.relative_to(large / "opt/packages")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            size, count = size + shutil.copy(path, target).stat().st_size, count + 1
     for path in sorted(path for path in (large / "opt").rglob("*") if path.is_file())[::10]:
-        if path.stat().st_size < found[0] // 100:
+        if path.stat().st_size < size // 100:
             (small / path.relative_to(large)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, small / path.relative_to(large))
     for tree in (large, small):

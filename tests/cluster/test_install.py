@@ -18,7 +18,6 @@ REQUEST = "--comment=enroot:main=./image.sqsh"
 def lab(product):
     with Lab(nodes=1) as lab:
         # The lab shares this directory with the real machine, and `install` tidies it.
-        lab.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/usr/libexec"], "n1")
 
         def command(*arguments, status=0, **options):
             result = lab.run([product / "enroot-lifecycle", *arguments], "n1", check=False, **options)

@@ -12,7 +12,7 @@ from pathlib import Path
 from lab import installed, linux, sandbox
 from lab.users import USERS
 
-OVERLAID = (Path("/usr/share"), Path("/usr/local"), Path("/opt"))
+OVERLAID = (Path("/usr/share"), Path("/usr/local"), Path("/usr/libexec"), Path("/opt"))
 # Not overlays: an overlay cannot hold the upper layer of another, and containers here need one.
 NODE_LOCAL = ("/var/lib", "/var/cache", "/var/spool", "/var/log", "/mnt", "/mnt/local")
 DAEMON_DIRECTORIES = ("/run/munge", "/var/lib/munge", "/var/log/munge", "/var/log/slurm", "/var/spool/slurm")

@@ -161,5 +161,10 @@ class History(RuleBasedStateMachine):
 
 def test_no_history_loses_a_live_container_or_leaves_a_dead_one():
     examples = int(os.environ.get("HISTORIES", 20))
-    quick = settings(max_examples=examples, stateful_step_count=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    quick = settings(
+        max_examples=examples,
+        stateful_step_count=20,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
     run_state_machine_as_test(History, settings=quick)

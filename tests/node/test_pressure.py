@@ -133,3 +133,13 @@ def test_a_job_that_starts_on_a_full_disk_still_counts_as_live(site, tiny, what)
     assert site.names() == ["pyxis_worker-3"]
     site.epilog(4)
     assert site.leftovers() == []
+
+
+def test_trash_that_cannot_be_deleted_is_not_counted_on_twice(site, small):
+    stuck = site.container(".enroot-lifecycle-trash.1") / "roots"
+    stuck.mkdir()
+    run("fallocate", "-l", "20M", stuck / "file")
+    site.container("pyxis_idle", BEN, idle_days=1, megabytes=12)
+    fill(small, 89)
+    assert len(site.sweep(status=1)["shortfalls"]) == 1
+    assert (site.sweep(status=1)["shortfalls"], site.names(BEN)) == ([], [])

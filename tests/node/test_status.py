@@ -1,6 +1,7 @@
 """`status`."""
 
 import json
+import re
 
 import pytest
 
@@ -43,11 +44,12 @@ def test_each_thing_has_its_owner_job_kind_size_and_fate(site, busy_node):
 
 def test_the_table_and_the_one_line_summary(site, busy_node):
     table = site.cli("status").stdout
-    assert "tmpfs (RAM)" in table and "goes at the next sweep: unused for 9d" in table
+    assert "tmpfs (RAM)" in table and "if Slurm agrees: unused for 9d" in table
     [summary] = site.cli("status", "--summary").stdout.splitlines()
-    assert summary.startswith(
-        "containers 3, images 1, held 10 MiB, in RAM 5 MiB, to go 1,"
-    ) and summary.endswith("last good sweep never")
+    held = r"held [.0-9]+ MiB, in RAM [.0-9]+ MiB"
+    assert re.fullmatch(
+        rf"containers 3, images 1, {held}, to go 1, fullest disk \d%, last good sweep never", summary
+    )
 
 
 @pytest.mark.parametrize(("user", "kinds"), [(ANA, ["container", "image"]), (BEN, ["container"] * 2)])

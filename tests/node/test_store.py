@@ -25,8 +25,8 @@ def sized(site):
 
     def make(name):
         (tree := site.root / f"tree-{name}").mkdir()
-        (tree / "payload").write_bytes(b"x" * (10 << 20))
-        return squash(tree, site.images / name)
+        (tree / "payload").write_bytes(os.urandom(10 << 20))
+        return squash(tree, site.images / name, "-noD")
 
     return make
 
@@ -287,3 +287,41 @@ def test_an_entry_of_a_newer_format_is_left_alone(site, image):
     assert snapshot(entry) == before
     assert not MountTable().holds_mount(str(entry.parent))
     assert site.events("made")[1]["strategy"] == "extract"
+
+
+def test_an_entry_that_a_sites_script_has_emptied_is_unpacked_again(site, image):
+    run_job(site, 1, image)
+    run("find", site.store()[0], "-user", ANA.uid, "-delete")
+    site.prolog(2, comment=f"enroot:main={image}")
+    assert site.reasons("made").count("unpacked into the store") == 2
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_job_cannot_use_the_blocks_that_are_reserved_for_root(site, image, trusted):
+    disk = site.add_disk("reserved", "64M", "-m20")
+    site.configure(paths={"data": f"{disk}/$UID"}, precreate={"trusted_image_dirs": [site.images] * trusted})
+    site.prolog(1, comment=f"enroot:main={image}")
+    run("dd", "if=/dev/zero", "of=full", "bs=1M", user=ANA, cwd=site.data() / "pyxis_main_1", check=False)
+    assert os.statvfs(disk).f_bavail < 256 and os.statvfs(disk).f_bfree * 4096 > 12 << 20
+
+
+def test_holes_and_hard_links_count_for_what_they_take(site):
+    (tree := site.root / "tree").mkdir()
+    run(
+        "sh",
+        "-ec",
+        "truncate -s 1G lastlog; head -c 2M /dev/urandom >0; for n in $(seq 300); do ln 0 $n; done",
+        cwd=tree,
+    )
+    run_job(site, 1, squash(tree, site.images / "sparse"))
+    assert json.loads((site.store()[0] / "meta.json").read_text())["size"] >> 20 == 2
+
+
+def test_a_store_that_has_moved_is_emptied_as_its_jobs_end(site, slurm, image):
+    site.prolog(job := slurm.allocate(), comment=f"enroot:main={image}")
+    former = site.store()[0].parent
+    site.configure(paths={"store": site.disk / "elsewhere"})
+    site.sweep()
+    assert (site.data() / f"pyxis_main_{job}/etc/release").exists()
+    site.epilog(job)
+    assert (os.listdir(former), site.leftovers()) == ([], [])

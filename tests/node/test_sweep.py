@@ -7,7 +7,12 @@ import time
 import pytest
 from prometheus_client import parser
 
+from enroot_lifecycle.node import processes
+from enroot_lifecycle.node.clock import Deadline
+from enroot_lifecycle.node.mounts import MountTable
+from enroot_lifecycle.stack.requests import PYXIS_OPTION
 from harness.site import age, run, snapshot
+from lab.images import squash
 from lab.users import ANA, BEN, User
 
 DEAD = 900_001
@@ -164,10 +169,13 @@ def test_named_containers_from_before_the_hooks(site, named, stays):
 
 
 def test_a_time_in_the_future_does_not_keep_a_container_for_ever(site):
-    site.configure(cleanup={"idle_after": "0s"})
+    site.configure(cleanup={"idle_after": "0s", "layers_idle_after": "0s"})
     site.container("pyxis_future", idle_days=-999)
+    layer(site, "a", days=-999)
+    seen = json.loads(site.cli("status", "--json").stdout)["items"]
+    assert [item["last_use"] <= time.time() for item in seen] == [True, True]
     site.sweep()
-    assert site.names() == []
+    assert (site.names(), layers(site)) == ([], "")
 
 
 def test_a_clock_that_jumps_ahead_makes_nothing_idle(site):
@@ -207,7 +215,9 @@ def test_a_record_of_a_newer_format_is_left_alone_with_its_job(site, image):
     assert site.leftovers() == before
 
 
-def test_files_of_an_unknown_owner_go_only_on_request(site, image):
+@pytest.mark.parametrize("named", ["idle", "keep"])
+def test_files_of_an_unknown_owner_go_only_on_request(site, image, named):
+    site.configure(cleanup={"named": named})
     crash(site, image, user=GONE)
     site.container("pyxis_mine", GONE)
     site.container("pyxis_9001.4294967291", ANA)
@@ -251,7 +261,8 @@ def layers(site):
     return "".join(sorted(name[0] for name in os.listdir(site.path("cache"))))
 
 
-def test_the_layer_cache_is_pruned_by_age_and_size(site):
+def test_the_layer_cache_is_pruned_by_age_and_size(site, slurm):
+    slurm.allocate()
     site.configure(cleanup={"layers_budget": "5M"})
     layer(site, "a", 31)
     layer(site, "b", 31, suffix=".Xy12345678")
@@ -262,12 +273,16 @@ def test_the_layer_cache_is_pruned_by_age_and_size(site):
     assert layers(site) == "dez"
 
 
-def test_no_layer_goes_under_a_running_import(site):
+@pytest.mark.parametrize(
+    ("cache", "importer", "stays"), [("$UID", ANA, "a"), ("$UID", BEN, ""), ("all", BEN, "a")]
+)
+def test_no_layer_goes_under_an_import_that_could_use_it(site, cache, importer, stays):
+    site.configure(paths={"cache": f"{site.disk}/{cache}"})
     layer(site, "a", 31)
-    run("install", "-d", "-o", BEN.uid, work := site.root / "enroot.Ab12345678")
-    importing = site.hold(f"cd {work}; exec sh", BEN)
+    run("install", "-d", "-o", importer.uid, work := site.root / "enroot.Ab12345678")
+    importing = site.hold(f"cd {work}; exec sh", importer)
     site.sweep()
-    assert layers(site) == "a"
+    assert layers(site) == stays
     site.release(importing)
     site.sweep()
     assert layers(site) == ""
@@ -335,3 +350,29 @@ def test_metrics(site, image):
     bad = scrape()
     assert bad["last_sweep_timestamp_seconds",] > bad["last_good_sweep_timestamp_seconds",]
     assert bad["last_good_sweep_timestamp_seconds",] == good["last_good_sweep_timestamp_seconds",]
+
+
+def test_another_nodes_name_is_refused(site, image):
+    crash(site, image)
+    result = site.cli("sweep", "--node", "n2", check=False)
+    assert (result.returncode, len(site.names())) == (2, 3)
+    assert "slurmd calls this node n1, not n2" in result.stderr
+
+
+def test_a_start_that_the_image_remembers_is_not_the_containers(site):
+    (tree := site.root / "used").mkdir()
+    run("touch", "-d", "30 days ago", tree / ".lock")
+    options = {f"{PYXIS_OPTION}name": "dev", f"{PYXIS_OPTION}image": squash(tree, site.images / "used")}
+    site.prolog(1, **options)
+    site.epilog(1)
+    site.sweep()
+    assert site.names() == ["pyxis_dev"]
+
+
+@pytest.mark.parametrize(("holder", "seen"), [(ANA, True), (BEN, False)])
+def test_only_a_strangers_open_files_are_rationed(site, monkeypatch, holder, seen):
+    monkeypatch.setattr(processes, "FILES_OF_A_STRANGER", 100)
+    (file := site.root / "last").touch()
+    site.hold(f"for n in $(seq 300); do exec {{fd}}</dev/null; done; exec 900<{file}; exec sh", holder)
+    usage = processes.Usage(Deadline(60), ANA.uid)
+    assert bool(usage.reason(MountTable().locate(str(file)), ANA.uid)) == seen

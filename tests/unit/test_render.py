@@ -31,7 +31,7 @@ def test_the_output_is_the_golden_one(tmp_path, name):
     assert render(GOLDEN / f"{name}.toml", tmp_path).returncode == 0
     if os.environ.get("UPDATE_GOLDEN"):
         shutil.rmtree(GOLDEN / name, ignore_errors=True)
-        shutil.copytree(tmp_path, GOLDEN / name)
+        shutil.copytree(tmp_path, GOLDEN / name).chmod(0o755)
     assert contents(tmp_path) == contents(GOLDEN / name)
 
 
@@ -79,3 +79,13 @@ def test_rendered_shell_passes_shellcheck(hostile):
     ]
     result = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True)
     assert (len(scripts) >= 6, result.stdout, result.returncode) == (True, "", 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "warning"),
+    [("/run/user/$EUID/enroot/data", "logind"), ("${HOME}/enroot/data", "NFS"), ("/raid/$UID", "")],
+)
+def test_a_risky_path_renders_with_a_warning(tmp_path, data, warning):
+    (tmp_path / "c.toml").write_text(toml({"paths": {"data": data}}))
+    result = render(tmp_path / "c.toml", tmp_path / "out")
+    assert (result.returncode, bool(result.stderr), warning in result.stderr) == (0, bool(warning), True)

@@ -34,9 +34,12 @@ def carry_out(look: Look, account: Account, decisions: Sequence[Decision], deadl
         _discard(node, account, [d for d in theirs if d.item.directory == directory], deadline)
     # A link goes before its overlay: once the overlay is gone, enroot can neither remove nor replace it.
     still_linked = {decision.item.target for decision in theirs if decision.item.path in node.failures}
-    for decision in decisions:
-        if look.store and decision.item.in_store and decision.item.target not in still_linked - {None}:
-            StoreKeeper(node, look.store).discard(decision, deadline)
+    for store in look.stores:
+        for decision in decisions:
+            if decision.item.directory == store.directory(
+                account.uid
+            ) and decision.item.target not in still_linked - {None}:
+                StoreKeeper(node, store).discard(decision, deadline)
 
 
 def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadline: Deadline) -> None:
@@ -57,7 +60,9 @@ def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadli
             node.log_failure(account.uid, decision.job, decision.item.path, complaint)
         else:
             node.log_removed(decision, seconds)
-            node.journal.count("freed_bytes", decision.item.size or 0)
+            # Files are gone at once; trees are counted when the trash is emptied.
+            if decision.item.kind in ("layer", "import"):
+                node.journal.count("freed_bytes", decision.item.size or 0)
 
     try:
         _inside(decisions[0].item.directory, account, discard_each, deadline, lambda outcome: log(*outcome))
@@ -100,8 +105,8 @@ def empty_trash(look: Look, owner: Owner, deadline: Deadline) -> None:
 
         names = [item.name for item in trash if item.directory == directory]
         delete_trash(node, account.uid, directory, names, run, deadline)
-    if look.store:
-        keeper = StoreKeeper(node, look.store)
+    for store in look.stores:
+        keeper = StoreKeeper(node, store)
         keeper.empty_trash(account.uid, deadline)
         if node.journal.source != "sweep" and any(
             decision.item.kind == "overlay" for decision in node.removed

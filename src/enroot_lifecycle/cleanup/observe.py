@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
+import time
 
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import cache_layout
@@ -60,6 +61,10 @@ class Look:
         self.node = node
         self.mounts = MountTable()
         self.store = Store.find(node.settings.paths, self.mounts)
+        self.stores = [
+            *filter(None, [self.store]),
+            *Store.find_former(node.settings.paths, self.mounts, node.state),
+        ]
         self.passed_over: list[str] = []
         self._listings: dict[tuple[str, str], dict[int, list[Item]]] = {}
 
@@ -80,7 +85,7 @@ class Look:
             except OSError as error:
                 if role == "container":
                     problems.append(explain(error).message)
-        stored = self.store.items(uid, state, self.node.boot) if self.store else []
+        stored = [item for store in self.stores for item in store.items(uid, state, self.node.boot)]
         return Holdings(uid=uid, records=found, items=[*items.values(), *stored], problems=problems)
 
     def listing(self, path: str, role: str, local_only: bool = True) -> dict[int, list[Item]]:
@@ -116,6 +121,7 @@ class Look:
             item = item.replace(uid=status.st_uid, inode=status.st_ino, changed=status.st_ctime)
             if kind in ("import", "layer"):
                 used = max(status.st_atime, status.st_mtime)
+                used = status.st_ctime if used > time.time() else used
                 regular = stat.S_ISREG(status.st_mode)
                 return item.replace(size=status.st_blocks * 512, inodes=1, used=used) if regular else None
             if stat.S_ISLNK(status.st_mode):
@@ -131,8 +137,9 @@ class Look:
             return item.replace(busy=f"cannot look at it: {explain(error).message}")
 
     def _link(self, item: Item, target: str) -> Item:
-        if self.store and (behind := self.store.overlay_behind(item.uid, target)):
-            return item.replace(kind="container", run=behind[0], target=behind[1])
+        for store in self.stores:
+            if behind := store.overlay_behind(item.uid, target):
+                return item.replace(kind="container", run=behind[0], target=behind[1])
         # `ensure` gives the prolog's container a second name by a link beside it.
         job = _job_in(item.name)
         beside = os.path.dirname(target) == item.directory and _job_in(target) == job

@@ -75,7 +75,9 @@ def find_owners(look: Look, deadline: Deadline) -> tuple[list[Owner], set[int]]:
                 else:
                     look.passed_over.append(f"{path} holds files of uid {uid}, whose directory it is not")
 
-    uids = sorted({*places, *look.node.state.users(), *(look.store.users() if look.store else ())})
+    uids = sorted(
+        {*places, *look.node.state.users(), *(uid for store in look.stores for uid in store.users())}
+    )
     accounts = look_up_all(uids, deadline.within(LOOKUP_SECONDS))
     found = []
     for uid in uids:

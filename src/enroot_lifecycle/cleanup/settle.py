@@ -43,7 +43,7 @@ def retire(
         from enroot_lifecycle.cleanup import act
         from enroot_lifecycle.node.processes import Usage
 
-        usage = Usage(deadline)
+        usage = Usage(deadline, holdings.uid)
         planned = plan(
             look.with_use(holdings, usage), node.settings, situation.replace(importing=usage.importing)
         )

@@ -10,10 +10,11 @@ from enroot_lifecycle.cleanup.trash import delete_trash
 from enroot_lifecycle.cluster.settings import Settings, in_bytes
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.images import overlay
-from enroot_lifecycle.images.store import DEFAULT_BUDGET, Store, image_lock, touch
+from enroot_lifecycle.images.store import DEFAULT_BUDGET, Store, image_lock, remember, touch
 from enroot_lifecycle.node import files, removal
 from enroot_lifecycle.node.children import in_child
 from enroot_lifecycle.node.clock import Deadline
+from enroot_lifecycle.node.mounts import MountTable
 from enroot_lifecycle.node.names import TRASH
 from enroot_lifecycle.node.space import space_at
 from enroot_lifecycle.policy import space
@@ -35,6 +36,13 @@ def budget_of(store: Store, settings: Settings) -> int:
 class StoreKeeper:
     def __init__(self, node: Node, store: Store) -> None:
         self.node, self.store, self.settings = node, store, node.settings
+
+    @classmethod
+    def of_new_store(cls, node: Node) -> StoreKeeper:
+        """The store is made if need be."""
+        store = Store(node.settings.paths, MountTable(), create=True)
+        remember(node.settings.paths, node.state)
+        return cls(node, store)
 
     def discard(self, decision: Decision, deadline: Deadline) -> None:
         item, began = decision.item, time.monotonic()

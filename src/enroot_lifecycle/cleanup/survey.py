@@ -1,5 +1,6 @@
 """The plan for a whole node: every user's plan, then the budgets, then the disks. It changes nothing."""
 
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from enroot_lifecycle.cleanup.observe import Look, Owner
 from enroot_lifecycle.cleanup.owners import find_owners
 from enroot_lifecycle.cleanup.store import budget_of
 from enroot_lifecycle.cluster.settings import in_bytes
-from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.node.clock import Deadline
 from enroot_lifecycle.node.mounts import IN_RAM
 from enroot_lifecycle.node.paths import open_directory
@@ -97,7 +98,9 @@ class Survey:
         # One user's share of a budget or a disk cannot be judged without the others'.
         for device, disk in self.disks.items() if self.whole else ():
             here = [decision for decision in decisions.values() if decision.item.device == device]
-            if self.look.store and (images := [d for d in here if d.item.kind == "image"]):
+            if self.look.store and (
+                images := [d for d in here if d.item.kind == "image" and not d.item.broken]
+            ):
                 add(space.over_budget(images, budget_of(self.look.store, settings), "the store"))
             layers_budget = in_bytes(settings.cleanup.layers_budget, disk.space.capacity)
             add(
@@ -112,7 +115,11 @@ class Survey:
         return NodePlan(situation, plans, list(decisions.values()), shortfalls)
 
     def _relieve(self, disk: Disk, need: Amount, decisions: list[Decision]) -> tuple[list[Decision], Amount]:
+        stuck = self.node.state.note("held").get("failed", [])
+
         def amount_of(item: Item) -> Amount:
+            if digest(item.path) in stuck:
+                return Amount()
             return Amount(
                 size=self.size_of(item) if need.size else 0,
                 inodes=self.size_of(item, inodes=True) if need.inodes else 0,
@@ -162,7 +169,16 @@ def _clock_note(node: Node, situation: Situation) -> dict[str, float | str]:
     return note
 
 
-def node_name(node: Node) -> str:
+def node_name(node: Node, given: str | None = None) -> str:
     """squeue also takes a node's host name, but slurmd may have been given a name that has no tie to it."""
     host, note = os.uname().nodename, node.state.note("node")
-    return str(note["name"]) if note.get("name") and note.get("host") == host else host.partition(".")[0]
+    noted = str(note["name"]) if note.get("name") and note.get("host") == host else None
+    # Another node's list of jobs would make every job here look dead.
+    if given and noted and given != noted:
+        raise BadInput(f"slurmd calls this node {noted}, not {given}", "leave --node out")
+    return noted or given or host.partition(".")[0]
+
+
+def digest(path: str) -> str:
+    """Stands for a path in a note, which all users can read."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16]

@@ -1,6 +1,5 @@
 """The sweep: takes what dead jobs left, and what has gone idle."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from enroot_lifecycle.cleanup import act, settle
 from enroot_lifecycle.cleanup.debris import find_debris
 from enroot_lifecycle.cleanup.node import Node, is_disabled
 from enroot_lifecycle.cleanup.observe import Look
-from enroot_lifecycle.cleanup.survey import NodePlan, Survey
+from enroot_lifecycle.cleanup.survey import NodePlan, Survey, digest
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.images.stock import make_durable
 from enroot_lifecycle.node import files
@@ -156,7 +155,7 @@ class _Sweep:
         report.shortfalls = {
             disk.point: missing
             for disk in survey.disks.values()
-            if disk.point in planned.shortfalls
+            if (disk.point in planned.shortfalls or space.excess(disk.space, rules))
             and (missing := space.excess(disk.space, rules.replace(high_watermark=rules.low_watermark)))
         }
         if not (report.error or self.deadline.left()):
@@ -187,10 +186,10 @@ class _Sweep:
             node.journal.log(
                 0, None, "failed", point, f"{missing} above the low watermark, and nothing more may go"
             )
-        # What is held back is logged once, not by every sweep. The note is public, hence the digests.
+        # What is held back is logged once, not by every sweep.
         logged = node.state.note("held").get("digests", [])
-        held = {hashlib.sha256(os.fsencode(d.item.path)).hexdigest()[:16]: d for d in report.kept if d.held}
-        for digest in held.keys() - logged:
-            item, decision = held[digest].item, held[digest]
+        held = {digest(decision.item.path): decision for decision in report.kept if decision.held}
+        for decision in (decision for key, decision in held.items() if key not in logged):
+            item = decision.item
             node.journal.log(item.uid, decision.job, "kept", item.name, decision.reason, kind=item.kind)
-        node.state.write_note("held", digests=sorted(held))
+        node.state.write_note("held", digests=sorted(held), failed=sorted(map(digest, report.failed)))

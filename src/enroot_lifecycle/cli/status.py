@@ -71,7 +71,9 @@ def _ago(moment: float) -> str:
 def _row(entry: Entry) -> list[str]:
     decision, item = entry.decision, entry.decision.item
     kind = f"{decision.scope} container" if item.kind == "container" and decision.scope else item.kind
-    fate = f"goes at the next sweep: {decision.reason}" if decision.remove else decision.reason
+    fate = (
+        f"goes at the next sweep, if Slurm agrees: {decision.reason}" if decision.remove else decision.reason
+    )
     due = f" ({time.strftime('%F %R', time.localtime(decision.due))})" if decision.due else ""
     size = "-" if entry.size is None else text.size(entry.size)
     return [

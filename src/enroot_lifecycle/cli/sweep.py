@@ -71,10 +71,18 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
         psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
     except (psutil.Error, OSError):
         pass
+
+    def give_up(*_: object) -> None:
+        journal.fail(
+            0, None, "failed", "the sweep", Failure("it overran sweep.timeout", "check the node's disks")
+        )
+        os._exit(1)
+
     # Every wait has its deadline; this ends a sweep that a failing disk holds all the same.
+    signal.signal(signal.SIGALRM, give_up)
     signal.alarm(settings.sweep.timeout + GRACE_SECONDS)
     node = Node(settings, journal, create=not dry_run)
-    report = sweeper.sweep(node, partial(live_jobs, settings.slurm, name or node_name(node)), dry_run, uid)
+    report = sweeper.sweep(node, partial(live_jobs, settings.slurm, node_name(node, name)), dry_run, uid)
     signal.alarm(0)
     journal.save_counts()
     if settings.sweep.metrics_file and not (dry_run or report.skipped) and uid is None:

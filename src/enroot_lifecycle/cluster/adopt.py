@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from enroot_lifecycle.cluster import file, values
-from enroot_lifecycle.cluster.settings import Settings
+from enroot_lifecycle.cluster.settings import IMPORTER, Settings
 from enroot_lifecycle.cluster.spelling import require_own_directory, spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.render.tree import GRACE_SECONDS
@@ -15,7 +15,6 @@ from enroot_lifecycle.stack import enroot_conf, rooted, slurm_conf
 from enroot_lifecycle.stack.site import Site
 from enroot_lifecycle.text import printable
 
-IMPORTER = "/usr/libexec/enroot-lifecycle/importer"
 DEFAULTS = Settings()
 
 

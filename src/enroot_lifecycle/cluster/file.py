@@ -11,7 +11,7 @@ from typing import Any
 
 from enroot_lifecycle.cluster import values
 from enroot_lifecycle.cluster.settings import Settings
-from enroot_lifecycle.cluster.template import fixed_part, is_within
+from enroot_lifecycle.cluster.template import fixed_part, in_home, is_within
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.resources import shipped
 from enroot_lifecycle.stack.requests import check_label
@@ -145,6 +145,20 @@ def _check_together(settings: Settings) -> None:
                 )
     if len(settings.to_json()) > MAX_SETTINGS_BYTES:
         raise BadInput("too many entries for a hook to carry", "shorten its lists")
+
+
+def warnings(settings: Settings) -> list[str]:
+    """What is allowed, but is known to go wrong."""
+    found = []
+    for key in ("runtime", "cache", "data"):
+        template = getattr(settings.paths, key)
+        if is_within(template, "/run/user"):
+            found.append(
+                f"paths.{key}: logind mounts over /run/user/UID at a login, and removes it at the logout"
+            )
+        elif in_home(template):
+            found.append(f"paths.{key}: a home directory is often on NFS, and Pyxis's epilog has no HOME")
+    return found
 
 
 def parse(text: str) -> Settings:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 CLUSTER_FILE = "/etc/enroot-lifecycle/cluster.toml"
+IMPORTER = "/usr/libexec/enroot-lifecycle/importer"
 DISABLED_FILE = "/etc/enroot-lifecycle/disabled"
 
 

@@ -31,11 +31,14 @@ def lay_out(path: str, account: Account) -> None:
     os.chown(f"{path}/private/upper", account.uid, account.gid)
 
 
-def mount(path: str, lower: str, *options: str) -> None:
+def mount(path: str, lower: str, account: Account, *options: str) -> None:
     layers = {"lowerdir": lower, "upperdir": f"{path}/private/upper", "workdir": f"{path}/private/work"}
     # By descriptor, so that a comma or a colon in the store's path stays text.
     opened = {option: os.open(directory, os.O_PATH | NO_FOLLOW) for option, directory in layers.items()}
     try:
+        # An overlay writes as whoever mounted it. As root, a job could use up the blocks that are
+        # reserved for root, and slurmd drains a node whose spool is full.
+        syscalls.set_file_owner(account.uid)
         # redirect_dir lets directories be renamed, and index keeps hard links together on a write.
         every = [f"{option}=/proc/self/fd/{fd}" for option, fd in opened.items()]
         every += ["redirect_dir=on", "index=on", *options]
@@ -47,6 +50,7 @@ def mount(path: str, lower: str, *options: str) -> None:
                 raise
             syscalls.mount("enroot-lifecycle", f"{path}/root", "overlay", 0, ",".join(every))
     finally:
+        syscalls.set_file_owner(os.geteuid())
         for fd in opened.values():
             os.close(fd)
 
@@ -55,7 +59,7 @@ def probe(path: str, account: Account) -> None:
     """Raise unless an overlay works here, before minutes are spent on unpacking for one."""
     lay_out(path, account)
     os.mkdir(f"{path}/private/lower/{TOP}")
-    mount(path, f"{path}/private/lower")
+    mount(path, f"{path}/private/lower", account)
     os.rename(f"{path}/root/{TOP}", f"{path}/root/renamed")
 
 

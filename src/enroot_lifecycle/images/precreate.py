@@ -149,7 +149,7 @@ class _Maker:
 
     def _overlay(self, image: Image) -> tuple[str, str]:
         try:
-            keeper = StoreKeeper(self.node, store.Store(self.settings.paths, MountTable(), create=True))
+            keeper = StoreKeeper.of_new_store(self.node)
             keeper.store.directory(self.account.uid, create=True)
         except (OSError, Failure) as error:
             raise _NoOverlay(explain(error).message) from None
@@ -193,7 +193,7 @@ class _Maker:
 
         def build(path: str) -> None:
             overlay.lay_out(path, self.account)
-            overlay.mount(path, f"{entry}/private/tree")
+            overlay.mount(path, f"{entry}/private/tree", self.account)
             self._publish(path)
 
         with self.node.state.lock(store.image_lock(key), self.deadline):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from enroot_lifecycle.node.clock import Deadline
 
 BLOCK = 4096
+USUAL_COMPRESSION = 4
 LISTED = re.compile(rb"^([-dlpscb])([-rwxsStT]{9}) \S+ +(\d+)", re.MULTILINE)
 CHANGED = "an image must be replaced by a rename, not overwritten; submit the job again"
 
@@ -76,7 +77,11 @@ def _require_unchanged(file: BinaryIO, image: Image) -> None:
 
 
 def survey(image: Image, cpus: int, deadline: Deadline) -> Contents:
-    """What the image takes once unpacked. Each hard link and each hole counts in full."""
+    """What the image is likely to take once unpacked.
+
+    The listing cannot show holes or hard links, which would count
+    in full, so the estimate stops at what compression explains. `unpack` watches the real growth.
+    """
     size = inodes = 0
     modes: set[tuple[bytes, bytes]] = set()
     unfinished = b""
@@ -93,6 +98,7 @@ def survey(image: Image, cpus: int, deadline: Deadline) -> Contents:
         _require_unchanged(file, image)
         command = ["unsquashfs", "-processors", str(cpus), "-lls", f"/proc/self/fd/{file.fileno()}"]
         programs.run(command, deadline, tally, pass_fds=[file.fileno()])
+        size = min(size, USUAL_COMPRESSION * os.fstat(file.fileno()).st_size + BLOCK * inodes)
     return Contents(size=size, inodes=inodes, awkward_modes=any(_is_awkward(*pair) for pair in modes))
 
 
@@ -110,8 +116,7 @@ def unpack(image: Image, contents: Contents, target: str, cpus: int, deadline: D
     def require_room(wanted: Amount) -> None:
         if missing := lacking(space_at("."), wanted):
             raise Failure(
-                f"{image.path} would fill the disk: it unpacks to {contents.amount}, and {missing} more "
-                "would have to be free",
+                f"{image.path} would fill the disk: at least {missing} more would have to be free",
                 "use a smaller image, or free space on the data path",
             )
 
@@ -122,16 +127,22 @@ def unpack(image: Image, contents: Contents, target: str, cpus: int, deadline: D
     require_room(contents.amount)
     with _open(image.path) as file:
         command = ["unsquashfs", "-processors", str(cpus), "-user-xattrs", "-dest", target]
-        programs.run(
-            [*command, f"/proc/self/fd/{file.fileno()}"],
-            deadline,
-            show_progress,
-            # Others write to this disk too.
-            on_tick=lambda: require_room(Amount()),
-            pass_fds=[file.fileno()],
-        )
+        try:
+            programs.run(
+                [*command, f"/proc/self/fd/{file.fileno()}"],
+                deadline,
+                show_progress,
+                # Others write to this disk too.
+                on_tick=lambda: require_room(Amount()),
+                pass_fds=[file.fileno()],
+            )
+        finally:
+            require_room(Amount())
         _require_unchanged(file, image)
     if contents.awkward_modes:
         programs.run(["chmod", "-R", "u+rX", target], deadline)
         read_only = ["-maxdepth", "15", "-type", "d", "!", "-perm", "-200"]
         programs.run(["find", target, *read_only, "-exec", "chmod", "u+w", "{}", "+"], deadline)
+    # In an image that was packed from a used container, this would pass for a start long ago.
+    if os.path.lexists(lock := f"{target}/.lock"):
+        os.utime(lock, follow_symlinks=False)

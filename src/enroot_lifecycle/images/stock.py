@@ -14,6 +14,7 @@ from enroot_lifecycle.node.as_user import as_user
 from enroot_lifecycle.node.clock import Deadline, boot_id
 from enroot_lifecycle.node.names import STAGING
 from enroot_lifecycle.node.paths import NO_FOLLOW
+from enroot_lifecycle.node.space import measure
 from enroot_lifecycle.policy.facts import Item
 
 TYPE_CHECKING = False
@@ -87,8 +88,11 @@ def stock(
             )
         finally:
             os.close(tree)
+        size = measure(f"{staging}/private", ["tree"], deadline).get("tree", contents.size)
         meta = {"format": store.FORMAT, "source": image.path, "boot": boot_id(), "synced": False}
-        files.write_json(f"{staging}/meta.json", meta | contents.amount.as_dict(), reader=account.uid)
+        files.write_json(
+            f"{staging}/meta.json", meta | {"size": size, "inodes": contents.inodes}, reader=account.uid
+        )
         os.rename(staging, entry)
     except BaseException:
         removal.to_trash(staging, deadline)

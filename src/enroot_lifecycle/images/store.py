@@ -39,6 +39,10 @@ def store_path(paths: Paths) -> str:
     return os.path.join(fixed_part(paths.data), ".enroot-lifecycle-store")
 
 
+def remember(paths: Paths, state: State) -> None:
+    state.write_note("stores", paths=sorted({*state.note("stores").get("paths", []), store_path(paths)}))
+
+
 def image_lock(key: str) -> str:
     """Held to unpack an entry, to put an overlay on it, and to remove it."""
     return f"image {key}"
@@ -47,6 +51,7 @@ def image_lock(key: str) -> str:
 class Store:
     def __init__(self, paths: Paths, mounts: MountTable, create: bool) -> None:
         self.path = f"{our_directory(store_path(paths), 'paths.store', mounts, create)}/v{FORMAT}"
+        self.moved = False
         self.in_ram = mounts.covering(self.path).kind in IN_RAM
         if create:
             files.make_directory(self.path, 0o711)
@@ -58,6 +63,19 @@ class Store:
             return cls(paths, mounts, create=False)
         except (FileNotFoundError, Failure):
             return None
+
+    @classmethod
+    def find_former(cls, paths: Paths, mounts: MountTable, state: State) -> list[Store]:
+        """The stores that earlier cluster files named. They are emptied as their jobs end."""
+        noted = [path for path in state.note("stores").get("paths", []) if path != store_path(paths)]
+        current = cls.find(paths, mounts) if noted else None
+        found = {
+            store.path: store for path in noted if (store := cls.find(paths.replace(store=path), mounts))
+        }
+        found.pop(current.path if current else "", None)
+        for store in found.values():
+            store.moved = True
+        return list(found.values())
 
     def directory(self, uid: int, create: bool = False) -> str:
         path = f"{self.path}/{uid}"
@@ -109,7 +127,8 @@ class Store:
                 busy = "it is being unpacked" if state.is_locked(image_lock(key)) else ""
                 found.append(item.replace(kind="staging", image=key, busy=busy))
             elif name.startswith(IMAGE):
-                found.append(describe_entry(item.replace(kind="image", image=name[len(IMAGE) :]), boot))
+                entry = describe_entry(item.replace(kind="image", image=name[len(IMAGE) :]), boot)
+                found.append(entry.replace(broken="the store has moved") if self.moved else entry)
             elif name.startswith(OVERLAY) and (parsed := parse_run(name[len(OVERLAY) :])):
                 run, key = parsed[0], parsed[1].partition(".")[0]
                 busy = "its prolog is still running" if state.is_locked(prolog_lock(run.job)) else ""
@@ -126,6 +145,9 @@ def describe_entry(item: Item, boot: str) -> Item:
     try:
         item = item.replace(used=os.stat(f"{item.path}/private").st_mtime, source=str(meta["source"]))
         item = item.replace(size=int(meta["size"]), inodes=int(meta["inodes"]))
+        # A site's script that clears a user's files from /tmp takes the tree, and leaves what is root's.
+        if os.geteuid() == 0:
+            os.lstat(f"{item.path}/private/tree/{TOP}")
         if not meta["synced"] and meta["boot"] != boot:
             return item.replace(broken="the node went down before it was safely on disk")
     except (OSError, KeyError, TypeError, ValueError):

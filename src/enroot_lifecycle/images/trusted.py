@@ -52,7 +52,7 @@ def mount(image: Image, key: str, path: str, account: Account) -> tuple[int, int
         raise Failure("it has read-only directories", "run chmod -R u+rwX on its tree before mksquashfs")
     syscalls.map_ids(lower, _root_as(account))
     # With metacopy, moving a large file at the top of the image does not copy it.
-    overlay.mount(path, lower, "metacopy=on")
+    overlay.mount(path, lower, account, "metacopy=on")
     syscalls.unmount(lower, syscalls.MNT_DETACH)
     os.rmdir(lower)
     return top.st_mode, top.st_mtime_ns

@@ -12,7 +12,6 @@ from enroot_lifecycle.images.fetch import Fetched
 from enroot_lifecycle.node import directories
 from enroot_lifecycle.node.account import Account
 from enroot_lifecycle.node.clock import Deadline
-from enroot_lifecycle.node.mounts import MountTable
 
 WARM_SECONDS = 4 * 3600
 
@@ -24,7 +23,7 @@ def open_store(node: Node) -> StoreKeeper:
             "no job here would use the store",
             'it needs pyxis.container_scope = "global", and a precreate.strategy other than "extract"',
         )
-    keeper = StoreKeeper(node, store.Store(settings.paths, MountTable(), create=True))
+    keeper = StoreKeeper.of_new_store(node)
     if keeper.store.in_ram and settings.store.budget is None:
         raise Failure(
             "the store is in RAM, where nothing stays without a job",

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from enroot_lifecycle.cluster.file import Cluster
-from enroot_lifecycle.cluster.settings import CLUSTER_FILE, Settings
+from enroot_lifecycle.cluster.settings import CLUSTER_FILE, IMPORTER, Settings
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.install import changes, contents, machine, manifest, wiring
 from enroot_lifecycle.install.changes import Change, Content
@@ -20,7 +20,6 @@ from enroot_lifecycle.stack.slurm_conf import SlurmConf
 # Outside every hook directory, where a copy would be run.
 RETIRED = "/etc/enroot-lifecycle/retired"
 SAVED = "/etc/enroot-lifecycle/saved"
-IMPORTER = "/usr/libexec/enroot-lifecycle/importer"
 
 
 @dataclass

@@ -125,7 +125,7 @@ def release(setting: UserSetting, jobs: list[int]) -> tuple[list[str], dict[str,
     removed, kept = [], {}
     with _inside(setting.data):
         for item in look.with_use(
-            Holdings(uid=os.geteuid(), records=[], items=ours), Usage(setting.deadline)
+            Holdings(uid=os.geteuid(), records=[], items=ours), Usage(setting.deadline, os.geteuid())
         ).items:
             if item.kind == "container" and item.busy:
                 kept[item.name] = item.busy

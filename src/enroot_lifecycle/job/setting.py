@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 
 from enroot_lifecycle.cluster import file
 from enroot_lifecycle.cluster.settings import CLUSTER_FILE, Settings
@@ -15,6 +16,7 @@ from enroot_lifecycle.images.fetch import enroot_paths
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.node.account import current_account
 from enroot_lifecycle.node.clock import Deadline
+from enroot_lifecycle.stack import plugstack, slurm_conf
 from enroot_lifecycle.stack.enroot import DROPPED, Enroot
 from enroot_lifecycle.text import is_number
 
@@ -63,7 +65,14 @@ class UserSetting:
     def scope(self) -> str:
         if self.managed:
             return self.settings.pyxis.container_scope
-        return self.settings.pyxis.container_scope
+        root = Path("/")
+        try:
+            conf = slurm_conf.read(slurm_conf.locate(root, os.environ.get("SLURM_CONF")), root)
+            found = plugstack.read(conf, root).pyxis
+        except Failure as error:
+            self.tell(f"taking container_scope to be global: {error.message}")
+            found = None
+        return found.scope if found else "global"
 
     @cached_property
     def cache(self) -> Cache:

@@ -16,12 +16,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from enroot_lifecycle.node.clock import Deadline
 
+FILES_AT_A_TIME = 64
+FILES_OF_A_STRANGER = 50_000
 GONE = (errno.ENOENT, errno.ESRCH, errno.EINVAL)
 
 
 class Usage:
-    def __init__(self, deadline: Deadline) -> None:
-        places, doubtful, stepds, importers = in_child(_scan, deadline, "reading the process table")
+    def __init__(self, deadline: Deadline, owner: int = 0) -> None:
+        """Every open file of root's and of `owner`'s is seen."""
+        places, doubtful, stepds, importers = in_child(
+            lambda: _scan(_Allowance(owner)), deadline, "reading the process table"
+        )
         self._users = {(device, path): pid for device, path, pid in places}
         self._doubtful = dict(doubtful)
         self.stepd_pids: list[int] = stepds
@@ -36,7 +41,22 @@ class Usage:
         return ""
 
 
-def _scan() -> tuple[list[tuple[str, str, int]], list[tuple[int, int]], list[int], list[int]]:
+class _Allowance:
+    """Keeps a user with millions of open files from stalling the clean-up of other users."""
+
+    def __init__(self, owner: int) -> None:
+        self._unlimited = (0, owner)
+        self._read: dict[int, int] = {}
+
+    def grants_more(self, pid: int) -> bool:
+        uid = _owner(pid)
+        self._read[uid] = self._read.get(uid, 0) + FILES_AT_A_TIME
+        return uid in self._unlimited or self._read[uid] < FILES_OF_A_STRANGER
+
+
+def _scan(
+    allowance: _Allowance,
+) -> tuple[list[tuple[str, str, int]], list[tuple[int, int]], list[int], list[int]]:
     # The processes that have one mount namespace and one root all see the same paths.
     views: dict[tuple[str, str], tuple[MountTable, dict[str, int]]] = {}
     ours = (os.readlink("/proc/self/ns/mnt"), "/")
@@ -44,7 +64,7 @@ def _scan() -> tuple[list[tuple[str, str, int]], list[tuple[int, int]], list[int
     doubtful, stepds, importers = [], [], []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         try:
-            namespace, links = _read_process(pid)
+            namespace, links = _read_process(pid, allowance)
             view = ours if namespace == ours[0] else (namespace, links[0])
             if view not in views:
                 views[view] = (MountTable(pid), {})
@@ -80,29 +100,32 @@ def _scan() -> tuple[list[tuple[str, str, int]], list[tuple[int, int]], list[int
     return [(device, path, pid) for (device, path), pid in places.items()], doubtful, stepds, importers
 
 
-def _read_process(pid: int) -> tuple[str, list[str]]:
+def _read_process(pid: int, allowance: _Allowance) -> tuple[str, list[str]]:
     """Its mount namespace; and its root, working directory, program and open files."""
     base = f"/proc/{pid}"
     try:
-        return _read_task(base)
+        return _read_task(base, pid, allowance)
     except FileNotFoundError:
         # A process whose first thread has exited shows nothing, though its other threads go on.
         for task in os.listdir(f"{base}/task"):
             if int(task) != pid:
-                return _read_task(f"{base}/task/{task}")
+                return _read_task(f"{base}/task/{task}", pid, allowance)
         raise
 
 
-def _read_task(base: str) -> tuple[str, list[str]]:
+def _read_task(base: str, pid: int, allowance: _Allowance) -> tuple[str, list[str]]:
     links = [os.readlink(f"{base}/exe")]
     links[:0] = os.readlink(f"{base}/root"), os.readlink(f"{base}/cwd")
     directory = os.open(f"{base}/fd", os.O_RDONLY | os.O_DIRECTORY)
     try:
-        for name in os.listdir(directory):
-            try:
-                links.append(os.readlink(name, dir_fd=directory))
-            except FileNotFoundError:
-                continue
+        with os.scandir(directory) as descriptors:
+            for count, descriptor in enumerate(descriptors, start=1):
+                if count % FILES_AT_A_TIME == 0 and not allowance.grants_more(pid):
+                    break
+                try:
+                    links.append(os.readlink(descriptor.name, dir_fd=directory))
+                except FileNotFoundError:
+                    continue
     finally:
         os.close(directory)
     return os.readlink(f"{base}/ns/mnt"), links

@@ -13,6 +13,7 @@ AT_EMPTY_PATH = 0x1000
 RENAME_NOREPLACE = 1
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
+CAPABILITIES_V3 = 0x20080522
 CLONE_NEWUSER = 0x10000000
 MS_RDONLY, MS_NOSUID, MS_NODEV = 1, 2, 4
 MNT_DETACH, UMOUNT_NOFOLLOW = 2, 8
@@ -67,6 +68,15 @@ def unshare_user() -> None:
 
 def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
     _call("mount", source, target, kind, flags | MS_NOSUID | MS_NODEV, options, about=f"mounting {kind}")
+
+
+def set_file_owner(uid: int) -> None:
+    """Change the uid that file systems see, and keep every capability."""
+    header = bytes((ctypes.c_uint32 * 2)(CAPABILITIES_V3, 0))
+    capabilities = ctypes.create_string_buffer(24)
+    _call("capget", header, ctypes.addressof(capabilities))
+    _libc.setfsuid(ctypes.c_uint(uid))
+    _call("capset", header, capabilities.raw)
 
 
 def unmount(target: str, flags: int = 0) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enroot_lifecycle.cluster.template import is_personal
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import Decision, Holdings, Item, Record, Situation
 from enroot_lifecycle.stack import pyxis
@@ -105,7 +106,7 @@ class _Planner:
         elif any(record.run.job == job for record in self.ended):
             remove, reason = True, f"{what} job {job}, which has ended"
         elif self.sweeping and str(job) not in self.by_number:
-            remove, reason = True, f"{what} job {job}, which Slurm does not have on this node"
+            remove, reason = True, f"{what} job {job}, which has no record and no sign of life"
         else:
             remove, reason = False, f"{what} job {job}, which may be live"
         return Decision(item=item, remove=remove, reason=reason, job=job, scope="job")
@@ -180,7 +181,7 @@ class _Planner:
 
     def _named(self, item: Item) -> Decision:
         kept = Decision(item=item, remove=False, reason="cleanup.named is keep", scope="named")
-        if self.rules.named == "keep":
+        if self.rules.named == "keep" and item.uid != self.situation.deleted_owner:
             return kept
         if self.live:
             return kept.replace(reason=f"the owner's job {min(self.live)} is live and may want it")
@@ -194,10 +195,11 @@ class _Planner:
 
     def _layer(self, item: Item) -> Decision:
         kept = Decision(item=item, remove=False, reason="an import is running")
-        # An import checks which layers are cached long before it opens them, and caches may be shared.
-        if self.situation.importing:
+        # An import checks which layers are cached long before it opens them.
+        shared = item.kind == "layer" and not is_personal(self.settings.paths.cache)
+        if any(shared or uid == item.uid for uid in self.situation.importing):
             return kept
-        if self.live:
+        if item.kind == "pulled" and self.live:
             return kept.replace(reason=f"the owner's job {min(self.live)} is live and may want it")
         return self._by_age(kept, self.rules.layers_idle_after)
 
