@@ -1,5 +1,7 @@
 """The Python API, for launchers. All of it but `ensure` and `release` is pure."""
 
+from collections.abc import Sequence
+
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.job.commands import (
     container_args,
@@ -24,14 +26,12 @@ __all__ = [
 ]
 
 
-def ensure(image: str, label: str | None = None, srun_options: tuple[str, ...] | list[str] = ()) -> str:
-    """Make the container on the nodes that `srun_options` select, and return its name."""
+def ensure(image: str, label: str | None = None, srun_options: Sequence[str] = ()) -> tuple[str, list[str]]:
+    """Make the container on the selected nodes. Returns its name, and the options held to those nodes."""
     from enroot_lifecycle.job import setting, steps
 
     helpers, name = steps.ensure_steps(setting.absolute(image), label, srun_options, [])
-    if steps.run_steps(helpers, capture=True)[0]:
-        raise Failure(f"cannot make {name} on every node", "the cause is on standard error")
-    return name
+    return name, steps.pinned(srun_options, steps.run_ensure_steps(helpers, name))
 
 
 def release() -> None:

@@ -43,6 +43,6 @@ def redact(text: str) -> str:
         return text
     import re
 
-    text = re.sub(r"(?<![^\s/='\"])([^\s/@:='\"]+):[^\s/]+@(?!sha256:)", r"\1:***@", text)
+    text = re.sub(r"(^|[\s='\"]|://)([^\s/@:='\"]+):(?!//)\S+@(?!sha256:)", r"\1\2:***@", text)
     text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
     return re.sub(r"\b(Bearer|Basic) \S+", r"\1 ***", text)

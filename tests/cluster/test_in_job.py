@@ -155,7 +155,7 @@ def test_print_starts_nothing_and_its_lines_work(cluster):
     ]
     printed = cluster.run(command, user=ANA).stdout
     assert containers(cluster, "n2") == []
-    assert cluster.run(["sh", "-ec", printed], user=ANA).stdout == "n2\na b\n"
+    assert cluster.run(["sh", "-ec", printed], user=ANA).stdout == "ensured-on=n2\na b\n"
 
 
 ONCE = "enroot-lifecycle once --key k --image ./image.sqsh --container-mounts=$PWD:/mnt -- sh -c"
@@ -181,12 +181,13 @@ def test_a_failure_reaches_those_waiting_and_a_later_call_tries_again(cluster):
 
 
 @pytest.mark.pyxis
-def test_a_killed_holder_frees_the_lock(cluster):
+@pytest.mark.parametrize("srun", ["^srun .*no_exec", "^srun --overlap"], ids=["on the node", "the caller"])
+def test_a_killed_holder_frees_the_lock(cluster, srun):
     script = f"""
-    set +e
-    ({ONCE} '{HOLD}' 2>/dev/null) &
+    set +e; exec 2>/dev/null
+    ({ONCE} '{HOLD}') &
     {WAITER}
-    kill -9 $(ps -o ppid= -p $(pgrep -of '^srun .*no_exec'))
+    kill -9 $(ps -o ppid= -p $(pgrep -of '{srun}'))
     wait
     """
     assert output_of(cluster, script, "-wn1") == ["waiter 0"]
@@ -198,9 +199,10 @@ def test_the_python_api(cluster, product):
     (cluster.shared / "launch.py").write_text(
         "import os, subprocess\n"
         "from enroot_lifecycle import api\n"
-        "name = api.ensure('./image.sqsh', 'app', ['-N1', '-wn2'])\n"
+        "name, options = api.ensure('./image.sqsh', 'app', ['-N1', '-xn1'])\n"
         "assert name == api.container_name('./image.sqsh', os.environ['SLURM_JOB_ID'], 'app')\n"
-        "subprocess.run(api.srun_command(name, ['echo', name], ['-N1', '-wn2']), check=True)\n"
+        "subprocess.run(api.srun_command(name, ['echo', name], options), check=True)\n"
+        "assert options[-1] == '--nodelist=n2'\n"
         "api.release()\n"
     )
     lines = output_of(cluster, f"{product}/python launch.py; srun ls -A {DATA}", "-N2")
@@ -222,6 +224,56 @@ def test_with_the_wrapper_unchanged_steps_do_not_race(cluster):
     job = cluster.sbatch(script)
     assert (cluster.wait(job), sorted(cluster.output(job).splitlines())) == ("COMPLETED", story.EXPECTED)
     assert (logged(cluster, "n1", job, "made"), leftovers(cluster, "n1")) == ([], [])
+
+
+@pytest.mark.pyxis
+def test_srun_beside_the_prologs_container_drains_no_node_under_job_scope(cluster):
+    cluster.deploy(pyxis={"container_scope": "job"})
+    cluster.configure(plugstack="container_scope=job")
+    assert output_of(cluster, "enroot-lifecycle srun --image ./image.sqsh -- echo hi", "-wn1", REQUEST) == [
+        "hi"
+    ]
+    assert (cluster.node_states()["n1"], leftovers(cluster, "n1")) == ("idle", [])
+
+
+@pytest.mark.pyxis
+def test_the_helper_step_is_not_misled_by_the_jobs_settings(cluster):
+    script = """
+    printf '#!/bin/sh\\necho print Welcome\\n' >task-prolog; chmod +x task-prolog
+    export SLURM_TASK_PROLOG=$PWD/task-prolog SLURM_LABELIO=1 PYXIS_CONTAINER_IMAGE=./image.sqsh
+    SLURM_STDOUTMODE=out enroot-lifecycle srun --image ./image.sqsh -N1 \
+        --container-mounts=$PWD:$PWD -- echo hi
+    cat out
+    """
+    assert output_of(cluster, script, "-N2") == ["0: Welcome", "0: hi"]
+
+
+def test_ensure_gives_one_name_where_the_prolog_failed_on_some_nodes(cluster):
+    cluster.run(["cp", cluster.image, "/mnt/local/"], "n1")
+    script = """
+    srun cp -n image.sqsh /mnt/local/
+    srun enroot-lifecycle ensure /mnt/local/image.sqsh 2>/dev/null
+    """
+    cluster.run(["chmod", "1777", "/mnt/local"], "n2")
+    assert output_of(cluster, script, "-N2", "--comment=enroot:main=/mnt/local/image.sqsh") == ["main_1"] * 2
+
+
+def test_in_a_cancelled_job_release_still_clears_its_own_node(cluster):
+    cluster.run(["sh", "-c", "rm /etc/slurm/epilog.d/50-*"])
+    job = start_job(
+        cluster, "enroot-lifecycle ensure ./image.sqsh; trap 'enroot-lifecycle release' EXIT", "-wn1"
+    )
+    cluster.run(["scancel", job])
+    cluster.wait(job)
+    assert containers(cluster, "n1") == []
+    assert "its owner released it" in cluster.syslog("n1")[-1]
+
+
+@pytest.mark.pyxis
+def test_once_from_the_tasks_of_a_components_step(cluster):
+    script = f"srun --het-group=1 --overcommit -n3 {ONCE} 'echo $SLURMD_NODENAME >>/mnt/runs'"
+    output_of(cluster, script, "-wn1", ":", "-wn2")
+    assert (cluster.shared / "runs").read_text() == "n2\n"
 
 
 def example(cluster, name, *arguments, replace=("", "")):
@@ -279,7 +331,8 @@ def test_the_serving_example(cluster, registry, hooks):
     typed = cluster.run(
         ["script", "-qec", f"{shell} -c {shlex.quote('cat /etc/tools')}", "/dev/null"], user=ANA
     )
-    assert typed.stdout.split() == ["installed"]
+    # The terminal may echo the end of its input.
+    assert typed.stdout.replace("^@", "").split() == ["installed"]
     (cluster.shared / "stop").touch()
     assert cluster.wait(job) == "COMPLETED", cluster.output(job)
     assert [containers(cluster, node, data) for node in cluster.nodes] == [[], []]

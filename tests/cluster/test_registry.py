@@ -197,3 +197,30 @@ def test_the_importer_serves_unchanged_jobs(cluster, push, squashfuse):
     assert "no such image (404)" in missing.stderr
     swept = json.loads(cluster.run(["enroot-lifecycle", "sweep", "--json"], "n1").stdout)["removed"]
     assert [entry["kind"] for entry in swept].count("pulled") == 1
+
+
+def test_all_components_of_a_job_get_one_image(cluster, push):
+    cluster.deploy(images={"cache": f"{cluster.shared}/cache-$UID"})
+    show = f"enroot-lifecycle srun --image {push('one')} --het-group=$1 -- cat /etc/release 2>/dev/null"
+    script = f"show() {{ {show}; }}\nshow 0\nuntil [ -e moved ]; do sleep 0.05; done\nshow 1"
+    job = cluster.sbatch(script, "-wn1", ":", "-wn2")
+    cluster.until(lambda: cluster.output(job), "the first component")
+    push("two")
+    (cluster.shared / "moved").touch()
+    assert (cluster.wait(job), cluster.output(job)) == ("COMPLETED", "one\none\n")
+
+
+@pytest.mark.parametrize("stop", ["TERM", "KILL"])
+def test_a_stopped_import_is_cleared_by_itself_or_by_the_next(cluster, registry, push, stop):
+    image = push("one")
+    cluster.run(["srun", "-wn1", "true"], user=ANA)
+    registry.fail("stall", "blobs")
+    pulling = cluster.popen(["enroot-lifecycle", "pull", image], "n1", ANA)
+    cluster.until(lambda: registry.requests("blobs"), "the download")
+    cluster.run(["pkill", f"-{stop}", "-f", "bin/enroot-lifecycle pull"], "n1")
+    pulling.communicate()
+    if stop == "KILL":
+        registry.fail(None)
+        pull(cluster, image)
+    assert os.listdir(cluster.path("n1", "/tmp")) == []
+    assert "import" not in in_cache(cluster)

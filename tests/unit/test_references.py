@@ -49,10 +49,17 @@ def test_what_is_no_image(image, hint):
     assert hint in caught.value.hint
 
 
+@pytest.mark.parametrize("password", ["s3 cret", "s3/cret"])
+def test_a_password_that_enroot_cannot_take_is_not_echoed(password):
+    with pytest.raises(api.BadInput, match=r"^'\*\*\*@r\.io#a' is not an image"):
+        parse(f"me:{password}@r.io#a")
+
+
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
         ("main=me:pw@r.io#a:1", "main=me:***@r.io#a:1"),
+        ("me:p/w+=@r.io:5000/a", "me:***@r.io:5000/a"),
         ("docker://me:p@w@r.io#a", "docker://me:***@r.io#a"),
         (f"me:pw@r.io#a@{DIGEST}", f"me:***@r.io#a@{DIGEST}"),
         ("via http://me:pw@proxy:80/x", "via http://me:***@proxy:80/x"),
@@ -83,11 +90,11 @@ def test_the_api_gives_the_same_lines_everywhere():
     ]
     assert list(map(shlex.join, lines)) == [
         "srun --overlap --mpi=none --input=none --export=ALL --nodes=1 --het-group=1 sh -c "
-        """'[ "$SLURM_LOCALID" != 0 ] || { "$@" >/dev/null && echo "$SLURMD_NODENAME"; }' sh """
+        """'[ "$SLURM_LOCALID" != 0 ] || { "$@" >/dev/null && echo "ensured-on=$SLURMD_NODENAME"; }' sh """
         "enroot-lifecycle ensure --label=main --job=4711 /a.sqsh",
         "srun -N1 --het-group 1 --container-remap-root --container-name=main_4711:no_exec python -V",
         "enroot-lifecycle once --key=pip --image=/a.sqsh --label=main -N1 -- pip install x",
-        "srun --jobid=4711 --overlap --nodes=1 --ntasks=1 --nodelist=n2 --pty "
+        "srun --overlap --jobid=4711 --nodelist=n2 --nodes=1 --ntasks=1 --pty "
         "--container-name=main_4711:no_exec sh",
     ]
 

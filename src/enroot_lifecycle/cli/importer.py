@@ -5,7 +5,7 @@ import click
 
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.images.cache import Lease
-from enroot_lifecycle.job.setting import UserSetting, current_job
+from enroot_lifecycle.job.setting import UserSetting, current_job, leader_of
 from enroot_lifecycle.node.events import Journal
 from enroot_lifecycle.text import is_number
 
@@ -19,7 +19,7 @@ LONGEST_JOB_SECONDS = 30 * 86400
 @common.cluster_option
 def importer(action: str, uri: str, cluster: str) -> None:
     """Pyxis's importer=, backed by the image cache. The rendered script calls it."""
-    job, end = current_job(), os.environ.get("SLURM_JOB_END_TIME", "")
+    job, end = leader_of(current_job()), os.environ.get("SLURM_JOB_END_TIME", "")
     holder = f"{os.uname().nodename} {job} {os.environ.get('SLURM_STEP_ID')}"
     # Pyxis shows an importer's messages only when it fails.
     setting = UserSetting(

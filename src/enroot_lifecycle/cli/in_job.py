@@ -1,6 +1,7 @@
 """What the commands that users run in their jobs share."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.cluster.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.job.setting import UserSetting
+from enroot_lifecycle.job.steps import leaves_a_choice
 from enroot_lifecycle.text import duration
 
 label_option = click.option(
@@ -61,7 +63,14 @@ def tell(message: str) -> None:
     say(f"enroot-lifecycle: {f'{node}: ' if node else ''}{message}", err=True)
 
 
+def warn_of_a_choice(srun_options: Sequence[str]) -> None:
+    if leaves_a_choice(srun_options):
+        tell("warning: with these options, a later step may get other nodes; add --nodelist")
+
+
 def user_setting(cluster: str) -> UserSetting:
+    # A cancelled job gets a moment before SIGKILL, in which an import can clear up after itself.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     return UserSetting(cluster, tell, Progress())
 
 

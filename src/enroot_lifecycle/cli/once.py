@@ -5,7 +5,7 @@ import click
 from enroot_lifecycle.cli import common, in_job
 from enroot_lifecycle.job import commands, containers, steps
 from enroot_lifecycle.job import once as single
-from enroot_lifecycle.job.setting import absolute, current_job
+from enroot_lifecycle.job.setting import absolute
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.stack.srun import split_options
 
@@ -14,16 +14,15 @@ from enroot_lifecycle.stack.srun import split_options
 @click.option("--key", required=True, metavar="K", help="Callers with the same key share one run.")
 @in_job.image_option
 @in_job.label_option
-@click.option("--job", type=click.IntRange(min=1), hidden=True)
-@click.option("--name-id", type=click.IntRange(min=1), hidden=True)
+# How this command calls itself on a node: the job, its leader, its group or -1, and the id in the name.
+@click.option("--part", "given", type=int, nargs=4, hidden=True)
 @common.cluster_option
 @in_job.step_argument
 def once(
     key: str,
     image: str,
     label: str | None,
-    job: int | None,
-    name_id: int | None,
+    given: tuple[int, int, int, int] | None,
     cluster: str,
     srun_options: tuple[str, ...],
     command: list[str],
@@ -31,22 +30,29 @@ def once(
     """Run a set-up COMMAND in a container of IMAGE, once on each node, while other callers wait."""
     image, options = absolute(image), split_options(srun_options)
     label = label or commands.default_label(image)
-    if job or (steps.in_a_step() and not options.placement):
-        job, setting = job or current_job(), in_job.user_setting(cluster)
-        name = containers.ensure(setting, image, label, job, name_id)
-        container = f"{setting.data}/{pyxis.directory_name(name, job, setting.scope)}"
+    if given or (steps.in_a_step() and not options.placement):
+        part = (
+            steps.Part(given[0], [], given[1], None if given[2] < 0 else given[2])
+            if given
+            else steps.own_part()
+        )
+        setting = in_job.user_setting(cluster)
+        name = containers.ensure(setting, image, label, part.job, given[3] if given else None)
+        container = f"{setting.data}/{pyxis.directory_name(name, part.job, setting.scope)}"
         sys.exit(
             single.once(
                 container,
                 key,
-                lambda: single.run_in_container(name, job, options.others, command),
+                lambda: single.run_in_container(name, part, options.others, command),
                 in_job.tell,
             )
         )
+    in_job.warn_of_a_choice(srun_options)
     parts, name_id = steps.parts_of(srun_options)
     helpers = []
     for part in parts:
-        ours = [f"--job={part.job}", f"--name-id={name_id}", *in_job.passed_on(cluster), *options.others]
+        numbers = (part.job, part.leader, -1 if part.group is None else part.group, name_id)
+        ours = ["--part", *map(str, numbers), *in_job.passed_on(cluster), *options.others]
         on_the_node = commands.once_command(key, image, command, label, ours, steps.SELF)
         helpers.append(commands.helper_step(part.options, on_the_node, aloud=True))
     sys.exit(steps.run_steps(helpers)[0])

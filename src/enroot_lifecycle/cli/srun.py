@@ -5,7 +5,6 @@ import signal
 import click
 
 from enroot_lifecycle.cli import common, in_job
-from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.job import commands, steps
 from enroot_lifecycle.job.setting import absolute
 from enroot_lifecycle.stack.srun import split_options
@@ -29,17 +28,17 @@ def srun(
     """Ensure a container of IMAGE on a step's nodes, then become the srun that runs COMMAND in it."""
     helpers, name = steps.ensure_steps(absolute(image), label, srun_options, in_job.passed_on(cluster))
     if only_print:
+        in_job.warn_of_a_choice(srun_options)
         for line in (*helpers, commands.srun_command(name, command, srun_options)):
             click.echo(os.fsencode(shlex.join(redact(word) if word == image else word for word in line)))
         first = split_options(srun_options).placement.get("nodelist", "").partition(",")[0]
+        part = steps.parts_of(srun_options)[0][0]
         shell = commands.shell_command(
-            name, steps.parts_of(srun_options)[0][0].job, None if "[" in first else first
+            name, part.leader, first if first and "[" not in first else None, part.group
         )
         common.say(f"# a shell in the container: {shlex.join(shell)}")
         return
-    status, nodes = steps.run_steps(helpers, capture=True)
-    if status:
-        raise Failure(f"cannot make {name} on every node", "the cause is above")
+    nodes = steps.run_ensure_steps(helpers, name)
     # Python ignores SIGPIPE, and an ignored signal outlasts an exec.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execvp("srun", commands.srun_command(name, command, steps.pinned(srun_options, nodes)))

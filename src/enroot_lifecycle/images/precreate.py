@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from enroot_lifecycle.policy.facts import Record
     from enroot_lifecycle.stack.requests import Request
 
-COLD_HINT = "have the admin run `enroot-lifecycle warm`, or let a step make the container"
+COLD_HINT = "call `enroot-lifecycle ensure` in the job, or have the admin warm the image"
 
 
 class _NoOverlay(Failure):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.text import redact, shorten
+from enroot_lifecycle.text import shorten
 from enroot_lifecycle.value import Value
 
 HUB = "registry-1.docker.io"
@@ -44,7 +44,8 @@ def is_file(image: str) -> bool:
 
 def parse(image: str) -> Reference:
     text = image.removeprefix("docker://")
-    shown = shorten(redact(image), 120)
+    # What cannot be parsed may hold a password in any form.
+    shown = shorten(re.sub(r"(?s).*@(?!sha256:)", "***@", image[:2000]), 120)
     match = re.fullmatch(PATTERN, text, re.ASCII) if len(text) <= 1024 else None
     if text.endswith((".sqsh", ".squashfs")):
         raise BadInput(f"{shown} would be taken for an image in a registry", f"write a file as ./{shown}")

@@ -8,6 +8,7 @@ import time
 
 from enroot_lifecycle.images.import_lock import clear
 from enroot_lifecycle.node import files
+from enroot_lifecycle.node.mounts import MountTable
 from enroot_lifecycle.node.names import STAGING
 from enroot_lifecycle.node.paths import NO_FOLLOW
 from enroot_lifecycle.stack.enroot import PassingFault
@@ -24,6 +25,26 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 PAUSES = (1, 4)
+
+
+def _clear_leftovers(temp: str) -> None:
+    """Those of the user's killed imports. There may be no sweeper to take them."""
+    if not MountTable().is_local(os.path.realpath(temp)):
+        return
+    for path in (f"{temp}/{name}" for name in files.names_in(temp) if name.startswith(STAGING)):
+        try:
+            lock = os.open(path, os.O_RDONLY | NO_FOLLOW)
+        except OSError:
+            continue
+        try:
+            # An empty one may be about to be locked.
+            if os.fstat(lock).st_uid == os.getuid() and os.listdir(lock):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                clear(path)
+        except BlockingIOError:
+            pass
+        finally:
+            os.close(lock)
 
 
 class Registry:
@@ -63,6 +84,7 @@ class Registry:
         self._attempt(run, PAUSES)
 
     def _attempt(self, work: Callable[[dict[str, str]], T], pauses: tuple[int, ...]) -> T:
+        _clear_leftovers(self.setup.temp)
         # enroot unpacks the layers in here. The lock tells a sweep that it is not yet a leftover.
         temp = f"{self.setup.temp}/{STAGING}{os.urandom(8).hex()}"
         os.makedirs(temp, 0o700)

@@ -15,7 +15,7 @@ PROGRAM = ("enroot-lifecycle",)
 ON_EACH_NODE = [
     "sh",
     "-c",
-    '[ "$SLURM_LOCALID" != 0 ] || { "$@" >/dev/null && echo "$SLURMD_NODENAME"; }',
+    '[ "$SLURM_LOCALID" != 0 ] || { "$@" >/dev/null && echo "ensured-on=$SLURMD_NODENAME"; }',
     "sh",
 ]
 ON_EACH_NODE_ALOUD = ["sh", "-c", '[ "$SLURM_LOCALID" != 0 ] || exec "$@"', "sh"]
@@ -51,7 +51,7 @@ def ensure_command(
     srun_options: Sequence[str] = (),
     program: Sequence[str] = PROGRAM,
 ) -> list[str]:
-    """A step that makes the container on the nodes that `srun_options` select, and prints their names."""
+    """A step that makes the container on the selected nodes, and prints ensured-on=NODE for each."""
     label = default_label(image) if label is None else check_label(label)
     return helper_step(srun_options, [*program, "ensure", f"--label={label}", f"--job={job_id}", image])
 
@@ -61,16 +61,17 @@ def srun_command(name: str, command: Sequence[str], srun_options: Sequence[str] 
     return ["srun", *srun_options, *container_args(name), *command]
 
 
-def shell_command(name: str, job_id: int | str, node: str | None = None) -> list[str]:
+def one_task(job_id: int | str, node: str | None, het_group: int | None) -> list[str]:
+    """srun reaches a component only through its leader's id."""
+    chosen = {"jobid": job_id, "het-group": het_group, "nodelist": node, "nodes": 1, "ntasks": 1}
+    return ["--overlap", *(f"--{option}={value}" for option, value in chosen.items() if value is not None)]
+
+
+def shell_command(
+    name: str, job_id: int | str, node: str | None = None, het_group: int | None = None
+) -> list[str]:
     """A step that opens a shell in the container, from outside the job too."""
-    where = [
-        f"--jobid={job_id}",
-        "--overlap",
-        "--nodes=1",
-        "--ntasks=1",
-        *([f"--nodelist={node}"] if node else []),
-    ]
-    return srun_command(name, ["sh"], [*where, "--pty"])
+    return srun_command(name, ["sh"], [*one_task(job_id, node, het_group), "--pty"])
 
 
 def once_command(

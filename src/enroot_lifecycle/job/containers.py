@@ -73,12 +73,21 @@ def ensure(setting: UserSetting, image: str, label: str | None, job: int, name_i
     def path_of(name: str) -> str:
         return f"{setting.data}/{pyxis.directory_name(name, job, setting.scope)}"
 
+    if label is None:
+        # Where the prolog succeeded on other nodes, this one must give the same name.
+        asked = (
+            n for n, e in outcomes.items() if n.endswith(f"_{job}") and _is_same(e.get("image", "/"), image)
+        )
+        name = next(asked, name)
     path = path_of(name)
     made = {n: e["image"] for n, e in outcomes.items() if e["action"] == "made" and os.path.isdir(path_of(n))}
     twin = next((n for n, source in made.items() if n.endswith(f"_{job}") and _is_same(source, image)), None)
+    if twin and (warning := outcomes[twin]["reason"].partition("warning: ")[2]):
+        setting.tell(f"warning from the prolog: {warning}")
     if twin and label is None:
         return twin
-    if twin and label == commands.default_label(image):
+    # Under job scope, Pyxis's epilog fails on a link, and drains the node.
+    if twin and label == commands.default_label(image) and setting.scope == "global":
         # Callers that work the name out beforehand get the prolog's container under that name.
         with suppress(FileExistsError):
             os.symlink(os.path.basename(path_of(twin)), path)
@@ -92,7 +101,7 @@ def ensure(setting: UserSetting, image: str, label: str | None, job: int, name_i
             # `enroot remove` leaves an overlay's link behind.
             with suppress(FileNotFoundError, IsADirectoryError):
                 os.unlink(path)
-        with setting.image_file(image, name_id or job) as file:
+        with setting.image_file(image, job) as file:
             unpack(setting, file, setting.data, os.path.basename(path), reference.identity(image))
         if setting.scope == "global" and not _epilog_will_come(setting, job):
             setting.tell(f"no epilog will remove {name}; run `enroot-lifecycle release` before the job ends")
@@ -119,7 +128,10 @@ def _epilog_will_come(setting: UserSetting, job: int) -> bool:
 
 def release(setting: UserSetting, jobs: list[int]) -> tuple[list[str], dict[str, str]]:
     """Remove what `ensure` made for the jobs. Returns what went, and what stays with the reason."""
-    look = Look(Node(setting.settings, events.Journal("release"), create=False))
+    journal = events.Journal("release")
+    look = Look(Node(setting.settings, journal, create=False))
+    # Only root may write the log's files, so this goes to syslog alone.
+    journal.state = None
     items = look.listing(setting.data, "container", local_only=False).get(os.geteuid(), [])
     ours = [item for item in items if item.ensured in jobs or item.kind in ("staging", "trash")]
     removed, kept = [], {}
@@ -135,5 +147,6 @@ def release(setting: UserSetting, jobs: list[int]) -> tuple[list[str], dict[str,
             ):
                 removal.discard(item.name, item.inode, setting.deadline)
                 removed += [item.name] * (item.kind == "container")
+                journal.log(item.uid, item.ensured, "removed", item.name, "its owner released it")
         kept |= removal.delete([name for name in os.listdir(".") if name.startswith(TRASH)], setting.deadline)
     return removed, kept

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from enroot_lifecycle.job import commands
 from enroot_lifecycle.job.setting import Tell
+from enroot_lifecycle.job.steps import Part
 from enroot_lifecycle.node import syscalls
 
 PREFIX = ".enroot-lifecycle-once."
@@ -41,18 +42,10 @@ def once(container: str, key: str, work: Callable[[], int], tell: Tell) -> int:
         return status
 
 
-def run_in_container(name: str, job: int, options: Sequence[str], command: Sequence[str]) -> int:
+def run_in_container(name: str, part: Part, options: Sequence[str], command: Sequence[str]) -> int:
     """One task on this node, through Pyxis, so that its options mean what they mean in any other step."""
     node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
-    where = [
-        f"--jobid={job}",
-        f"--nodelist={node}",
-        "--nodes=1",
-        "--ntasks=1",
-        "--overlap",
-        "--mpi=none",
-        "--input=none",
-    ]
+    where = [*commands.one_task(part.leader, node, part.group), "--mpi=none", "--input=none"]
     # srun would take the enclosing step's layout from its variables.
     environment = {
         k: v

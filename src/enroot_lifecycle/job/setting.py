@@ -18,6 +18,7 @@ from enroot_lifecycle.node.account import current_account
 from enroot_lifecycle.node.clock import Deadline
 from enroot_lifecycle.stack import plugstack, slurm_conf
 from enroot_lifecycle.stack.enroot import DROPPED, Enroot
+from enroot_lifecycle.stack.steps import enclosing_jobs
 from enroot_lifecycle.text import is_number
 
 # Slurm's time limit is the real bound; this one only ends what nothing else would.
@@ -29,7 +30,17 @@ Tell = Callable[[str], None]
 def current_job() -> int:
     if not is_number(job := os.environ.get("SLURM_JOB_ID", "")):
         raise BadInput("this is not inside a Slurm job", "run it from a batch script, or under salloc")
+    # In a heterogeneous job every step gets the leader's id, and only its slurmstepd shows the component's.
+    if "SLURM_HET_SIZE" in os.environ:
+        return next((own for own in enclosing_jobs() if leader_of(own) == int(job)), int(job))
     return int(job)
+
+
+def leader_of(job: int) -> int:
+    """All components of a heterogeneous job count as one, so that a tag means one image to them."""
+    components = [value for name, value in os.environ.items() if name.startswith("SLURM_JOB_ID_HET_GROUP_")]
+    first = os.environ.get("SLURM_JOB_ID_HET_GROUP_0", "")
+    return int(first) if str(job) in components and is_number(first) else job
 
 
 def absolute(image: str) -> str:
@@ -86,7 +97,7 @@ class UserSetting:
     def fetch(self, image: str, lease: Lease, job: int | None) -> Cached:
         wanted = reference.parse(image)
         try:
-            cached = self.cache.get(wanted, self.registry, lease, job, may_import=True)
+            cached = self.cache.get(wanted, self.registry, lease, job and leader_of(job), may_import=True)
         except Failure as error:
             raise Failure(f"{wanted}: {error.message}", error.hint) from None
         self.tell(f"{wanted}: {cached.how}")

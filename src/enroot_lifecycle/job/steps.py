@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.job import commands
-from enroot_lifecycle.job.setting import current_job
+from enroot_lifecycle.job.setting import current_job, leader_of
+from enroot_lifecycle.node import syscalls
 from enroot_lifecycle.stack.pyxis import RESERVED_STEPS
 from enroot_lifecycle.stack.srun import split_options
 from enroot_lifecycle.text import is_number
@@ -25,11 +26,20 @@ class Part:
 
     job: int
     options: list[str]
+    leader: int
+    group: int | None = None
 
 
 def in_a_step() -> bool:
     step = os.environ.get("SLURM_STEP_ID", "")
     return is_number(step) and step not in RESERVED_STEPS
+
+
+def own_part() -> Part:
+    """Of the step that this process is in."""
+    job = current_job()
+    ids = [os.environ.get(f"SLURM_JOB_ID_HET_GROUP_{group}") for group in het_groups()]
+    return Part(job, [], leader_of(job), ids.index(str(job)) if str(job) in ids else None)
 
 
 def het_groups() -> range:
@@ -46,9 +56,9 @@ def parts_of(srun_options: Sequence[str]) -> tuple[list[Part], int]:
     job, groups = options.placement.get("jobid"), options.placement.get("het-group")
     if job is not None and not is_number(job):
         raise BadInput(f"--jobid={job} is not a job's id", "give the number that `squeue -o %A` shows")
-    leader = int(job or current_job())
+    leader = int(job or leader_of(current_job()))
     if groups is None:
-        return [Part(leader, options.placement_args)], leader
+        return [Part(leader, options.placement_args, leader)], leader
     parts = []
     for group in _expand(groups):
         # Slurm numbers the components on from the leader, except in a federation.
@@ -58,7 +68,7 @@ def parts_of(srun_options: Sequence[str]) -> tuple[list[Part], int]:
             else ""
         )
         component = int(known) if is_number(known) else leader + group
-        parts.append(Part(component, [*options.placement_args, f"--het-group={group}"]))
+        parts.append(Part(component, [*options.placement_args, f"--het-group={group}"], leader, group))
     return parts, parts[0].job if len(parts) == 1 else leader
 
 
@@ -85,16 +95,45 @@ def ensure_steps(
     return steps, commands.container_name(image, name_id, label)
 
 
-def run_steps(steps: Sequence[Sequence[str]], capture: bool = False) -> tuple[int, list[str]]:
-    """Run them side by side. Returns the worst status, and the words that they printed."""
+def run_steps(steps: Sequence[Sequence[str]], capture: bool = False) -> tuple[int, str]:
+    """Run helper steps side by side. Returns the worst status, and what they printed."""
+    # These would start a helper inside a container, or send its output elsewhere.
+    unwanted = re.compile(r"PYXIS_CONTAINER|.*SPANK_OPTION_pyxis_|SLURM_(STD(OUT|ERR)MODE|LABELIO)$")
+    environment = {name: value for name, value in os.environ.items() if not unwanted.match(name)}
+    parent = os.getpid()
     try:
         running = [
-            subprocess.Popen(step, stdout=subprocess.PIPE if capture else None, text=True) for step in steps
+            subprocess.Popen(
+                step,
+                env=environment,
+                stdout=subprocess.PIPE if capture else None,
+                preexec_fn=lambda: syscalls.die_with_parent(parent),
+            )
+            for step in steps
         ]
     except FileNotFoundError:
         raise Failure("srun is not on the PATH", "add Slurm's bin directory to it") from None
-    printed = [word for process in running for word in (process.communicate()[0] or "").split()]
-    return max(abs(process.returncode) for process in running), printed
+    printed = b"".join(process.communicate()[0] or b"" for process in running)
+    return max(abs(process.returncode) for process in running), os.fsdecode(printed)
+
+
+def run_ensure_steps(steps: Sequence[Sequence[str]], name: str) -> list[str]:
+    """The nodes that now have the container. A task prolog may print too, hence the marker."""
+    status, printed = run_steps(steps, capture=True)
+    if status or not (nodes := re.findall(r"ensured-on=(\S+)", printed)):
+        raise Failure(f"cannot make {name} on every node", "the cause is above")
+    return nodes
+
+
+def leaves_a_choice(srun_options: Sequence[str]) -> bool:
+    """Whether two steps with these options may get different nodes."""
+    placement = split_options(srun_options).placement.keys()
+    several = os.environ.get("SLURM_JOB_NUM_NODES") != "1" or "het-group" in placement
+    return (
+        several
+        and bool({"nodes", "ntasks"} & placement)
+        and not {"nodelist", "nodefile", "relative"} & placement
+    )
 
 
 def pinned(srun_options: Sequence[str], nodes: Sequence[str]) -> list[str]:

@@ -18,3 +18,11 @@ def stepping_jobs(stepd_pids: Iterable[int]) -> set[int]:
         if match := re.match(r"slurmstepd: \[(\d+)\.", title):
             jobs.add(int(match[1]))
     return jobs
+
+
+def enclosing_jobs() -> set[int]:
+    """Those whose step this process runs in."""
+    try:
+        return stepping_jobs(parent.pid for parent in psutil.Process().parents())
+    except psutil.Error:
+        return set()
