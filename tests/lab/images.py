@@ -5,6 +5,8 @@ import subprocess
 from pathlib import Path
 
 DIRECTORIES = ("bin", "dev", "etc", "home", "mnt", "proc", "root", "run", "sys", "tmp", "var")
+# enroot makes a missing mount point at mode 000, and with findutils 4.10 it then cannot save the container.
+DIRECTORIES += ("var/lock", "var/run")
 FILES = {
     "etc/passwd": "root:x:0:0:root:/root:/bin/sh\n",
     "etc/group": "root:x:0:\n",
