@@ -78,6 +78,7 @@ def replace_dev() -> None:
     for name, target in DEVICE_LINKS.items():
         (dev / name).symlink_to(target)
     linux.mount_tmpfs(dev / "shm", 0o1777)
+    (dev / "mqueue").mkdir()  # enroot binds it under ENROOT_RESTRICT_DEV
     (dev / "pts").mkdir()
     linux.mount("devpts", dev / "pts", "devpts", "newinstance,ptmxmode=666,mode=620")
 
