@@ -11,6 +11,7 @@ import pytest
 from enroot_lifecycle.cluster import file
 from enroot_lifecycle.cluster.adopt import adopt
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.install.wiring import short_limits
 from enroot_lifecycle.stack import enroot_conf, rooted, site_hooks, slurm_conf
 from enroot_lifecycle.stack.site import read_site
 from harness import deepops
@@ -150,12 +151,20 @@ def test_configless_slurm_with_a_hook_timeout(image):
     )
 
 
+@pytest.mark.parametrize(("limit", "prolog", "epilog"), [(60, 40, 20), (40, 20, 5), (700, 600, 30)])
+def test_both_hooks_end_before_slurms_limit(image, limit, prolog, epilog):
+    image.append(SLURM, f"PrologEpilogTimeout={limit}\n")
+    settings = file.parse(adopt(site(image)).text)
+    assert (settings.precreate.timeout, settings.cleanup.epilog_timeout) == (prolog, epilog)
+    assert list(short_limits(site(image).slurm, settings)) == []
+
+
 def test_deepops_gives_its_profile(tmp_path):
     deepops.deepops_image(tmp_path)
     found = read_site(tmp_path, SLURM)
     settings, profile = file.parse(adopt(found).text), file.load("deepops").settings
     assert (settings.paths, settings.precreate, settings.cleanup) == (
-        profile.paths,
+        profile.paths.replace(store=None),  # the profile's own choice; no file of the site's has it
         profile.precreate,
         profile.cleanup,
     )

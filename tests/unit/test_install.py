@@ -12,8 +12,9 @@ import pytest
 from click.testing import CliRunner
 
 from enroot_lifecycle.cli.main import cli
+from enroot_lifecycle.cluster import file
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.install import changes
+from enroot_lifecycle.install import changes, contents, machine, plan
 from harness import deepops
 from harness.product import toml
 
@@ -22,6 +23,12 @@ PROLOG, EPILOG = f"/etc/slurm/prolog.d/{NAME}", f"/etc/slurm/epilog.d/{NAME}"
 CLUSTER, MANIFEST = "/etc/enroot-lifecycle/cluster.toml", "/etc/enroot-lifecycle/manifest.json"
 GLOBS = "Prolog=/etc/slurm/prolog.d/*\nEpilog=/etc/slurm/epilog.d/*\n"
 TIMING = "PrologFlags=Alloc,DeferBatch\nBatchStartTimeout=700\n"
+LOOP = 'for f in /opt/first/* /etc/slurm/prolog.d/*; do {} "$f"; done'
+SECLUDED, DISPATCHED = (
+    f"/etc/enroot-lifecycle/prolog.d/{NAME}",
+    "Prolog=/etc/enroot-lifecycle/prolog/opt/pre.sh",
+)
+MKDIR = "mkdir -p /var/lib/enroot/user-$SLURM_JOB_UID"
 
 
 class Image:
@@ -130,6 +137,36 @@ def test_conflicts_are_named_and_only_those_that_do_our_job_are_retired(site):
     assert all((site / f"/etc/enroot-lifecycle/retired{path}").exists() for path in same_job)
 
 
+def test_a_hook_that_tends_other_paths_than_ours_is_not_retired(site):
+    site.configure()
+    said = site.install("--replace")
+    assert (
+        "it stays, since /var/lib/enroot-cache/user-$(id -u) is not one of the cluster file's paths" in said
+    )
+    assert (site / deepops.MAKES_DIRECTORIES).exists() and (site / deepops.REMOVES_DIRECTORIES).exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "retired"),
+    [
+        ('grep -q " /raid " /proc/mounts || { echo raid missing; exit 1; }', False),
+        ("[ -d /raid ] || false", False),
+        ("[ -d /raid ] || exit", False),
+        ("check() { [ -d /raid ] || return 2; }", False),
+        ("set -e; grep -q raid /proc/mounts", False),
+        (f"{MKDIR}/more", False),
+        ("rm -rf /raid/pyxis_*", False),
+        ("command -v enroot >/dev/null || exit 0", True),
+        ("if [ -d /a ] && [ -d /b ]; then exit 0; fi", True),
+    ],
+)
+def test_a_hook_that_does_more_than_our_job_is_not_retired(image, more, retired):
+    image.slurm_conf(GLOBS)
+    image.write("/etc/slurm/prolog.d/10-site", f"#!/bin/sh\n{more}\n{MKDIR}\n")
+    image.install("--replace")
+    assert (image / "/etc/slurm/prolog.d/10-site").exists() != retired
+
+
 def test_a_retired_hook_that_has_come_back_is_not_overwritten(site):
     site.install("--replace")
     site.write(deepops.MAKES_DIRECTORIES, "#!/bin/sh\n# newer\n")
@@ -150,8 +187,20 @@ def test_a_script_that_slurm_conf_names_is_never_retired(site):
         ("", "", [PROLOG], ["Prolog=/etc/slurm/prolog.d/*"]),
         ("prolog=/opt/hooks/pre/*", "", [f"/opt/hooks/pre/{NAME}"], []),
         ("Prolog=/opt/pre/[0-9]*.sh", "", [PROLOG, "/opt/pre/50-run-enroot-lifecycle.sh"], []),
-        ("Prolog=/opt/pre.sh", "run-parts /opt/pre.d", [f"/opt/pre.d/{NAME}"], []),
-        ("Prolog=/opt/pre.sh", 'for f in /opt/pre.d/*; do "$f"; done', [f"/opt/pre.d/{NAME}"], []),
+        ("Prolog=/opt/pre.sh", "run-parts /opt/prolog.d", [f"/opt/prolog.d/{NAME}"], []),
+        ("Prolog=/opt/pre.sh", 'for f in /opt/prolog.d/*; do "$f"; done', [f"/opt/prolog.d/{NAME}"], []),
+        ("Prolog=/opt/pre.sh", LOOP.format("bash"), [PROLOG], []),
+        ("Prolog=/opt/pre.sh", LOOP.format("/bin/sh -e"), [PROLOG], []),
+        ("Prolog=/opt/pre.sh", LOOP.format("."), [SECLUDED], [DISPATCHED]),
+        ("Prolog=/opt/pre.sh", LOOP.format("source").replace("*", "*.sh"), [SECLUDED], [DISPATCHED]),
+        (
+            "Prolog=/opt/pre.sh",
+            'cd /etc/slurm/prolog.d; for f in *; do . "$f"; done',
+            [SECLUDED],
+            [DISPATCHED],
+        ),
+        (DISPATCHED, LOOP.format("."), [SECLUDED], []),
+        ("Prolog=/opt/pre.sh", "if gpu; then run-parts /etc/slurm/prolog.gpu.d; fi", [PROLOG], [DISPATCHED]),
         ("Prolog=/opt/pre.sh", f"/opt/{NAME}", [f"/opt/{NAME}"], []),
         ("Prolog=/opt/pre.sh\nProlog=/opt/more.sh", "", [PROLOG], ["Prolog=/etc/slurm/prolog.d/*"]),
     ],
@@ -174,6 +223,34 @@ def test_the_advice_keeps_the_sites_flags_and_wakes_no_dormant_script(image):
         "PrologFlags=Contain,DeferBatch",
         "BatchStartTimeout=660",
     ]
+
+
+@pytest.mark.parametrize(
+    ("limits", "lines"),
+    [
+        ("PrologEpilogTimeout=60", ["PrologEpilogTimeout=660"]),
+        ("PrologTimeout=611\nEpilogTimeout=60", ["EpilogTimeout=110"]),
+    ],
+)
+def test_a_limit_of_slurms_below_the_hooks_own_gets_its_line(image, limits, lines):
+    image.slurm_conf(GLOBS + limits)
+    image.configure(precreate={"cold": False})
+    assert lines_for_slurm(image.install()) == lines
+
+
+@pytest.mark.parametrize("cold", [True, False])
+def test_install_says_what_the_choice_of_cold_costs(site, cold):
+    site.configure(precreate={"cold": cold})
+    said = site.install()
+    assert ("take Serial out" in said, "`enroot-lifecycle ensure`" in said) == (cold, not cold)
+
+
+def test_a_slurm_conf_that_is_named_and_absent_stops_install_but_not_uninstall(site):
+    site.install()
+    site.configure(slurm={"conf": "/cm/slurm.cnf"})
+    site.refuses(site.install, "/cm/slurm.cnf: no such file")
+    site.uninstall("--cluster", site.cluster)
+    assert not (site / PROLOG).exists()
 
 
 @pytest.mark.parametrize("conf", ["Prolog=/opt/site-*", "Prolog=/opt/both/*\nEpilog=/opt/both/*"])
@@ -209,12 +286,50 @@ def test_uninstall_leaves_no_glob_without_a_match(image):
     image.write("/etc/slurm/epilog.d/10-site", "#!/bin/sh\n")
     before = image.contents()
     image.install()
-    assert f"{PROLOG} stays, and does nothing: /etc/slurm/slurm.conf:3 names it" in image.uninstall()
+    said = image.uninstall()
+    assert f"{PROLOG} stays, and does nothing: /etc/slurm/slurm.conf:3 names it" in said
+    assert "remove that line, run `scontrol reconfigure`, and run this again" in said
     assert subprocess.run([image / PROLOG]).returncode == 0
     assert ("python" in (image / PROLOG).read_text(), (image / EPILOG).exists()) == (False, False)
     image.slurm_conf("")
     image.uninstall()
     assert image.contents().keys() == before.keys()
+
+
+@pytest.mark.parametrize(
+    ("answer", "stays"),
+    [
+        ("echo 'Prolog                  = /etc/slurm/prolog.d/*'; echo 'PrologFlags = Alloc'", True),
+        (f"echo 'Prolog[0] = /opt/a'; echo 'Prolog[1] = {PROLOG}'; echo 'PrologFlags = Alloc'", True),
+        ("exit 1", True),
+        ("true", True),
+        ("echo 'Prolog = (null)'; echo 'PrologFlags = Alloc'", False),
+    ],
+)
+def test_a_hook_stays_until_the_running_slurm_has_let_go_of_it(image, monkeypatch, answer, stays):
+    image.slurm_conf(GLOBS)
+    image.install()
+    image.slurm_conf("")
+    image.write("/bin/scontrol", f"#!/bin/sh\n{answer}\n")
+    monkeypatch.setattr(machine, "is_live", lambda root: True)
+    planned = plan.uninstall(image.root, file.parse(f'slurm.bin_dir = "{image / "/bin"}"'), False)
+    [after] = [change.after for change in planned.changes if change.path == PROLOG]
+    assert after == (contents.PLACEHOLDER if stays else None)
+
+
+def test_uninstall_finds_the_hooks_without_the_manifest(image):
+    image.slurm_conf("Prolog=/opt/h/pre/*\nEpilog=/opt/h/post/*.sh\n")
+    theirs = ["opt/h/post/a.sh", "opt/h/pre/a"]
+    for path in theirs:
+        image.write(path, "#!/bin/sh\n")
+    image.install()
+    (image / MANIFEST).unlink()
+    image.uninstall()
+    files = [path for path, (_, data) in image.contents().items() if data]
+    assert sorted(path for path in files if not path.startswith("etc/enroot-lifecycle/")) == [
+        "etc/slurm/slurm.conf",
+        *theirs,
+    ]
 
 
 def test_the_importer_stays_while_pyxis_is_told_to_call_it(site):
@@ -223,7 +338,10 @@ def test_the_importer_stays_while_pyxis_is_told_to_call_it(site):
     site.write("/etc/slurm/plugstack.conf", "include more/*\n")
     site.write("/etc/slurm/more/pyxis.conf", f"required spank_pyxis.so importer={importer}\n")
     site.install()
-    assert f"{importer} stays: /etc/slurm/more/pyxis.conf:1 names it" in site.uninstall()
+    assert (
+        f"{importer} stays: /etc/slurm/more/pyxis.conf:1 names it; remove that option, run `scontrol"
+        in site.uninstall()
+    )
     assert (os.access(site / importer, os.X_OK), (site / CLUSTER).exists()) == (True, True)
     site.write("/etc/slurm/more/pyxis.conf", f"required spank_pyxis.so #importer={importer}\n")
     site.uninstall()
@@ -388,6 +506,17 @@ def test_an_interpreter_that_others_can_change_is_refused(site, loose):
     assert "lacks" not in site.install("--dry-run")
     (site / loose).chmod(0o775)
     site.refuses(site.install, f"someone other than root can change {site / loose} ")
+
+
+@pytest.mark.parametrize("closed", ["/opt", "/opt/venv", "/opt/venv/lib/a.py"])
+def test_a_package_that_only_root_can_run_gets_a_warning(site, closed):
+    for path in ("bin/python", "pyvenv.cfg", "lib/a.py", "lib/__pycache__/a.pyc"):
+        site.write(f"/opt/venv/{path}", "#!")
+    (site / "/opt/venv/lib/__pycache__").chmod(0o700)
+    site.configure(hooks={"python": "/opt/venv/bin/python"})
+    assert "warning" not in site.install()
+    (site / closed).chmod(0o700)
+    assert f"warning: ordinary users cannot read {closed}," in site.install()
 
 
 def test_an_absolute_link_in_an_image_does_not_lead_out_of_it(image, tmp_path):

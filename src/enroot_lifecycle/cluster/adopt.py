@@ -10,6 +10,7 @@ from enroot_lifecycle.cluster import file, values
 from enroot_lifecycle.cluster.settings import IMPORTER, Settings
 from enroot_lifecycle.cluster.spelling import require_own_directory, spell
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
 from enroot_lifecycle.render.tree import GRACE_SECONDS
 from enroot_lifecycle.stack import enroot_conf, rooted, slurm_conf
 from enroot_lifecycle.stack.site import Site
@@ -130,15 +131,23 @@ def _precreate(site: Site, draft: Draft) -> None:
         draft.set("cold", False, "under PrologFlags=Serial, one unpacking would hold up every job's hooks")
     else:
         draft.set("cold", True, "false: never unpack in the prolog")
-    limit = site.slurm.hook_timeout("prolog")
-    room = (slurm_conf.seconds(limit) or 0) - 2 * GRACE_SECONDS if limit else DEFAULTS.precreate.timeout
-    if limit and room < 1:
-        draft.refuse(limit.place, f"{limit.key}={limit.value} leaves a prolog no time", "raise it")
-    elif limit and room < DEFAULTS.precreate.timeout:
-        draft.set("timeout", f"{room}s", f"below {limit.key}={limit.value}, at {limit.place}")
+    _fit_timeout(site, draft, "prolog", "timeout", DEFAULTS.precreate.timeout, 0)
+
+
+def _fit_timeout(site: Site, draft: Draft, hook: str, key: str, default: int, other_work: int) -> None:
+    if not (limit := site.slurm.hook_timeout(hook)):
+        return
+    left = (slurm_conf.seconds(limit) or 0) - other_work - GRACE_SECONDS
+    # A second grace as a margin, where the limit has room for one.
+    room = max(left - GRACE_SECONDS, left // 2)
+    if room < 1:
+        draft.refuse(limit.place, f"{limit.key}={limit.value} leaves the {hook} no time", "raise it")
+    elif room < default:
+        draft.set(key, f"{room}s", f"below {limit.key}={limit.value}, at {limit.place}")
 
 
 def _cleanup(site: Site, draft: Draft) -> None:
     draft.section("cleanup")
     draft.comment('Read `enroot-lifecycle status` for a few days, then make this "enforce".')
     draft.set("mode", "observe", "log what would go, and remove only what we made")
+    _fit_timeout(site, draft, "epilog", "epilog_timeout", DEFAULTS.cleanup.epilog_timeout, RENAME_SECONDS)

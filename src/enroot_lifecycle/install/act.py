@@ -15,16 +15,23 @@ from enroot_lifecycle.stack import rooted
 
 
 def check_python(root: Path, settings: Settings) -> list[str]:
-    """Returns what could not be checked."""
-    python = settings.hooks.python or sys.executable
-    found = trust.check_interpreter(root, python)
+    """Returns warnings, and what could not be checked."""
+    python, notes = settings.hooks.python or sys.executable, []
+    seen: set[str] = set()
+    found = trust.check_interpreter(root, python, seen)
     if not machine.is_live(root):
-        skipped = "skipped: running the hooks and checking the package, which need a live node"
-        return [skipped] if found else [skipped, f"the image lacks {python}, which the hooks need"]
-    if not found:
+        notes.append("skipped: running the hooks and checking the package, which need a live node")
+        notes += [] if found else [f"the image lacks {python}, which the hooks need"]
+    elif not found:
         raise Failure(f"the interpreter {python} is not on this node", "install it, or change hooks.python")
-    trust.check_code(python)
-    return []
+    else:
+        trust.check_code(python, seen)
+    if closed := trust.closed_to_users(root, seen):
+        notes.append(
+            f"warning: ordinary users cannot read {closed}, so their jobs cannot run enroot-lifecycle;"
+            " install the package again with umask 022, where they can reach it"
+        )
+    return notes
 
 
 def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change], None]) -> None:

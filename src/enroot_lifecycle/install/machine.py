@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -10,12 +11,15 @@ from pathlib import Path
 
 import psutil
 
+from enroot_lifecycle.cluster.settings import Slurm
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.node import programs
 from enroot_lifecycle.node.clock import Deadline
+from enroot_lifecycle.stack.slurm_conf import Setting, SlurmConf
 
 LOCK = "/run/enroot-lifecycle-install.lock"
 SECONDS = 120
+SCONTROL_SECONDS = 30
 # Between two scripts of one hook, no process shows that the hook is running.
 QUIET_SECONDS = 0.5
 
@@ -65,6 +69,22 @@ def wait_for_hooks() -> None:
         " must go",
         "run the command again; it goes on from here",
     )
+
+
+def running_conf(slurm: Slurm) -> SlurmConf:
+    """The Prolog= and Epilog= lines in force, which stay so until a reconfigure, whatever the file says."""
+    printed: list[bytes] = []
+    scontrol = shutil.which("scontrol", path=f"{slurm.bin_dir}:{programs.PATH}") or "scontrol"
+    environment = {"SLURM_CONF": slurm.conf} if os.path.exists(slurm.conf) else {}
+    programs.run(
+        [scontrol, "show", "config"], Deadline(SCONTROL_SECONDS), printed.append, environment=environment
+    )
+    text = os.fsdecode(b"".join(printed))
+    if not re.search(r"^PrologFlags\b", text, re.MULTILINE):
+        raise Failure("scontrol printed no settings")
+    # From 24.05 on, the keys are Prolog[0] and so on.
+    pairs = re.findall(r"^(Prolog|Epilog)(?:\[\d+\])? *= (/.*)", text, re.MULTILINE)
+    return SlurmConf(slurm.conf, [Setting(key, value, "scontrol", 0) for key, value in pairs])
 
 
 def has_systemd() -> bool:

@@ -2,24 +2,26 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import click
 
 from enroot_lifecycle.cluster.file import Cluster
 from enroot_lifecycle.cluster.settings import CLUSTER_FILE, IMPORTER, Settings
-from enroot_lifecycle.errors import BadInput, Failure
+from enroot_lifecycle.errors import BadInput, Failure, explain
 from enroot_lifecycle.install import changes, contents, machine, manifest, wiring
 from enroot_lifecycle.install.changes import Change, Content
 from enroot_lifecycle.install.manifest import Manifest, digest
-from enroot_lifecycle.render.manual import MARK
-from enroot_lifecycle.stack import plugstack, rooted, site_hooks
-from enroot_lifecycle.stack.site_hooks import HOOKS
+from enroot_lifecycle.render.manual import MARK, PATHS
+from enroot_lifecycle.stack import plugstack, rooted, site_hooks, slurm_conf
+from enroot_lifecycle.stack.site_hooks import HOOKS, Hook
 from enroot_lifecycle.stack.slurm_conf import SlurmConf
 
 # Outside every hook directory, where a copy would be run.
 RETIRED = "/etc/enroot-lifecycle/retired"
 SAVED = "/etc/enroot-lifecycle/saved"
+THEN = "run `scontrol reconfigure`, and run this again"
 
 
 @dataclass
@@ -46,6 +48,16 @@ def install(root: Path, cluster: Cluster, source: str, program: click.Group, rep
         *(each.line for each in wirings.values() if each.line),
         *wiring.timing_lines(conf, settings),
     ]
+    if not settings.precreate.cold:
+        plan.notes.append(
+            "precreate.cold is false: the prolog refuses a request for an image that is not warm or trusted,"
+            " so jobs should call `enroot-lifecycle ensure`"
+        )
+    elif "serial" in conf.prolog_flags():
+        plan.notes.append(
+            "under PrologFlags=Serial, one unpacking holds up every job's hooks:"
+            " take Serial out if the site's hooks allow it, or set precreate.cold = false"
+        )
     wanted = contents.wanted(cluster, wirings, program)
     if Path(source).resolve() == rooted.under(root.resolve(), CLUSTER_FILE):
         wanted[CLUSTER_FILE] = changes.read(root, CLUSTER_FILE) or wanted[CLUSTER_FILE]
@@ -54,12 +66,15 @@ def install(root: Path, cluster: Cluster, source: str, program: click.Group, rep
     for path, content in wanted.items():
         planner.put(path, content)
     for conflict in site_hooks.conflicts(conf, root, settings):
-        planner.settle(conflict, replace)
+        planner.settle(conflict, wiring.movable(conflict, conf, root), replace)
     planner.take_away([path for path in planner.ours if path not in wanted])
     return planner.finish()
 
 
 def uninstall(root: Path, settings: Settings, keep_cluster_file: bool) -> Plan:
+    # A wrong path in the cluster file must not stand in the way of backing out.
+    if not rooted.exists(root, settings.slurm.conf):
+        settings = settings.replace(slurm=settings.slurm.replace(conf=slurm_conf.DEFAULT))
     planner = _Planner(root, settings)
     for path in planner.before.retired:
         planner.restore(path)
@@ -75,16 +90,30 @@ def uninstall(root: Path, settings: Settings, keep_cluster_file: bool) -> Plan:
 class _Planner:
     def __init__(self, root: Path, settings: Settings) -> None:
         self.root, self.plan, self.before = root, Plan(), manifest.read(root)
-        self.conf = conf = wiring.read_conf(root, settings)
-        self.routes = [(hook, r) for hook in HOOKS if conf for r in wiring.routes(conf, hook, root)]
+        self.conf, self.slurm = wiring.read_conf(root, settings), settings.slurm
+        self.routes = self._routes(self.conf) if self.conf else []
         self.files: dict[str, str] = {}
         self.retired = list(self.before.retired)
-        # What `render --out /` wrote is ours too, though no manifest lists it.
+        # No manifest lists what `render --out /` wrote, and a manifest may be lost.
+        reached = [path for _, route in reversed(self.routes) for path in rooted.glob(root, route.pattern)]
+        scripts = [*map(wiring.secluded_path, reversed(HOOKS)), *filter(wiring.is_our_script, reached)]
         self.ours = {
             path: found
-            for path in dict.fromkeys([*contents.template_paths(), *self.before.files])
+            for path in dict.fromkeys(
+                [*contents.template_paths(), *PATHS.values(), *scripts, *self.before.files]
+            )
             if (found := changes.read(root, path)) and self._is_ours(path, found)
         }
+
+    def _routes(self, conf: SlurmConf) -> list[tuple[Hook, wiring.Route]]:
+        return [(hook, route) for hook in HOOKS for route in wiring.routes(conf, hook, self.root)]
+
+    @cached_property
+    def _running_routes(self) -> list[tuple[Hook, wiring.Route]] | Failure:
+        try:
+            return self._routes(machine.running_conf(self.slurm)) if machine.is_live(self.root) else []
+        except (Failure, OSError) as error:
+            return explain(error)
 
     def _is_ours(self, path: str, found: Content) -> bool:
         return self.before.files.get(path) == digest(found) or (
@@ -129,9 +158,7 @@ class _Planner:
         for path in sorted(paths, key=known.index, reverse=True):
             if path == IMPORTER and (place := self._importer_named_at()):
                 self.files[path] = digest(self.ours[path])
-                self.plan.notes.append(
-                    f"{path} stays: {place} names it; remove that option, and run this again"
-                )
+                self.plan.notes.append(f"{path} stays: {place} names it; remove that option, {THEN}")
             elif not (need := self._need_of(path, paths)):
                 self._replace(path, None)
             elif wiring.script_behind(path):
@@ -153,20 +180,24 @@ class _Planner:
         if not self.conf and machine.is_live(self.root):
             return "slurm.conf cannot be found, and may name it"
         coming = [change.path for change in self.plan.changes if change.after]
-        for hook, route in self.routes:
+
+        def needs_it(route: wiring.Route) -> bool:
             others = {*rooted.glob(self.root, route.pattern), *filter(route.takes, coming)} - set(going)
-            if route.takes(path) and not (others or route.may_be_empty):
+            return route.takes(path) and not (others or route.may_be_empty)
+
+        for hook, route in self.routes:
+            if needs_it(route):
                 if theirs:
                     self.plan.lines.append(wiring.conf_line(hook.title(), theirs))
-                verb = "change" if theirs else "remove"
-                return f"{route.place} names it; {verb} that line, and run this again"
+                return f"{route.place} names it; {'change' if theirs else 'remove'} that line, {THEN}"
+        if isinstance(running := self._running_routes, Failure):
+            return f"Slurm may still name it ({running.message}); run this again when scontrol answers"
+        if any(needs_it(route) for _, route in running):
+            return f"`scontrol show config` still names it; change the controller's slurm.conf too, {THEN}"
         return None
 
-    def settle(self, conflict: site_hooks.Conflict, replace: bool) -> None:
-        path, ours = conflict.path, self.plan.hooks[conflict.hook]
-        # It can go only where ours takes its place: a script that is called by name must stay.
-        calls = [route for _, route in self.routes if route.takes(path)]
-        movable = conflict.replaceable and calls and all(route.takes(ours) for route in calls)
+    def settle(self, conflict: site_hooks.Conflict, movable: bool, replace: bool) -> None:
+        path = conflict.path
         if movable and replace:
             found, earlier = changes.read(self.root, path), changes.read(self.root, RETIRED + path)
             if earlier and earlier != found:
@@ -177,6 +208,8 @@ class _Planner:
             self.plan.notes.append(f"{path} is retired to {RETIRED}, and `uninstall` restores it")
         else:
             advice = "`install --replace` retires it" if movable else "take that part out of it by hand"
+            if conflict.foreign:
+                advice = f"it stays, since {conflict.foreign} is not one of the cluster file's paths"
             self.plan.notes.append(f"conflict: {path}:{conflict.line}: {conflict.reason}; {advice}")
 
     def restore(self, path: str) -> None:

@@ -18,9 +18,8 @@ print(json.dumps([*sys.path, *enroot_lifecycle.__path__]))
 """
 
 
-def check_interpreter(root: Path, python: str) -> bool:
-    """What can be told without running it. False if it is not there."""
-    seen: set[str] = set()
+def check_interpreter(root: Path, python: str, seen: set[str]) -> bool:
+    """What can be told without running it. False if it is not there. `seen` gains each path that passes."""
     if not _follow(root, python):
         return False
     for directory in Path(python).parents[:2]:
@@ -29,7 +28,7 @@ def check_interpreter(root: Path, python: str) -> bool:
     return True
 
 
-def check_code(python: str) -> None:
+def check_code(python: str, seen: set[str]) -> None:
     """All that the interpreter may import on this node. It runs the interpreter, so check that first."""
     printed: list[bytes] = []
     try:
@@ -43,9 +42,19 @@ def check_code(python: str) -> None:
             f"{python} cannot load enroot-lifecycle: {cause}",
             "install the package for that interpreter, or change hooks.python",
         ) from None
-    seen: set[str] = set()
     for place in [*places, str(PACKAGE), str(shipped("templates"))]:
         _check_tree(Path("/"), place, seen)
+
+
+def closed_to_users(root: Path, seen: set[str]) -> str | None:
+    """The first of these paths, or of the directories above them, that only root can use."""
+    tops = [Path(path) for path in seen if os.path.dirname(path) not in seen]
+    for path in sorted({*seen, *(str(above) for top in tops for above in top.parents[:-1])}):
+        mode = os.lstat(root / path[1:]).st_mode
+        # Python does without a cache that it cannot read.
+        if not mode & (stat.S_IXOTH if stat.S_ISDIR(mode) else stat.S_IROTH) and "/__pycache__" not in path:
+            return path
+    return None
 
 
 def _check_tree(root: Path, top: str, seen: set[str]) -> None:

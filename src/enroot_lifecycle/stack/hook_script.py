@@ -14,20 +14,8 @@ MAX_VALUES = 16
 MAX_VALUE_LENGTH = 4096
 MAX_DEPTH = 8
 SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
+SOURCES = (".", "source")
 DECLARATIONS = ("declare", "export", "local", "readonly")
-# Commands that run another, each with its options that take a value.
-WRAPPERS = {
-    "env": ("-u",),
-    "exec": (),
-    "ionice": ("-c", "-n"),
-    "nice": ("-n",),
-    "nohup": (),
-    "runuser": ("-u", "-g"),
-    "setpriv": ("--reuid", "--regid"),
-    "sudo": ("-u", "-g"),
-    "timeout": ("-k", "-s"),
-    "xargs": ("-I", "-n", "-P"),
-}
 # In the fields of a path template.
 JOB_VARIABLES = {
     **dict.fromkeys(["SLURM_JOB_UID", "SLURM_UID", "UID", "EUID"], "{uid}"),
@@ -45,6 +33,7 @@ class Action:
     arguments: list[str]
     line: int
     piped: bool = False
+    alone: bool = False  # nothing reads its status or output, though `set -e` may act on it
 
     @property
     def name(self) -> str:
@@ -77,23 +66,29 @@ class _Script:
     def run(self, text: str, line: int, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise BadInput("the script nests too deeply")
+        in_condition = False
         for command in shell.commands(text):
+            for keyword in command.words[: len(command.words) - len(command.plain_words)]:
+                if keyword.text in ("if", "elif", "while", "until", "then", "do"):
+                    in_condition = keyword.text not in ("then", "do")
+            alone = not (depth or in_condition or command.ending in ("|", "||", "&&"))
             at = line or (command.words or command.outputs)[0].line
             words = [self.values(word, at, depth) for word in command.plain_words]
-            self.perform(words, at, command.ending == "|", depth)
+            self.perform(words, at, command.ending == "|", alone, depth)
             for output in command.outputs:
                 self.actions.append(Action(">", self.values(output, at, depth), at))
 
-    def perform(self, words: list[list[str]], line: int, piped: bool, depth: int) -> None:
+    def perform(self, words: list[list[str]], line: int, piped: bool, alone: bool, depth: int) -> None:
         while words:
             first = words[0][0]
             name = posixpath.basename(first)
+            runs_file = name in SHELLS and ["-c"] not in words and any(w[0][:1] != "-" for w in words[1:])
             if assignment := shell.ASSIGNMENT.match(first):
                 self.variables[assignment[1]] = [value[assignment.end() :] for value in words.pop(0)]
-            elif name in DECLARATIONS or name in WRAPPERS:
+            elif name in DECLARATIONS or name in shell.WRAPPERS or runs_file:
                 del words[0]
                 while words and re.match(r"-|\d", option := words[0][0]):
-                    del words[: 2 if option in WRAPPERS.get(name, ()) else 1]
+                    del words[: 2 if option in shell.WRAPPERS.get(name, ("-o",) if runs_file else ()) else 1]
             else:
                 break
         if not words:
@@ -103,8 +98,10 @@ class _Script:
             self.variables[arguments[0]] = arguments[2 : 2 + MAX_VALUES] or [UNKNOWN]
         elif name in (*SHELLS, "su") and "-c" in arguments[:-1]:
             self.run(arguments[arguments.index("-c") + 1], line, depth + 1)
+        elif name in SOURCES and words[1:]:
+            self.actions += [Action(name, [file], line) for file in words[1]]
         else:
-            self.actions += [Action(program, arguments, line, piped) for program in words[0]]
+            self.actions += [Action(program, arguments, line, piped, alone) for program in words[0]]
 
     def values(self, word: shell.Word, line: int, depth: int) -> list[str]:
         choices = [

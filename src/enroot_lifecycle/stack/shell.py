@@ -9,6 +9,22 @@ MAX_NESTING = 40
 KEYWORDS = frozenset(
     ["!", "{", "}", "do", "done", "elif", "else", "fi", "if", "then", "time", "until", "while"]
 )
+# Commands that run another, each with its options that take a value.
+WRAPPERS = {
+    "env": ("-u",),
+    "exec": (),
+    "ionice": ("-c", "-n"),
+    "nice": ("-n",),
+    "nohup": (),
+    "runuser": ("-u", "-g"),
+    "setpriv": ("--reuid", "--regid"),
+    "setsid": (),
+    "stdbuf": ("-e", "-i", "-o"),
+    "sudo": ("-u", "-g"),
+    "time": ("-f", "-o"),
+    "timeout": ("-k", "-s"),
+    "xargs": ("-I", "-n", "-P"),
+}
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=", re.ASCII)
 GAP = re.compile(r"(?:[ \t]|\\\n)+|#.*")
 REDIRECTION = re.compile(r"(?:\d{0,4}|&)(<<<|<<-?|>>|[<>]&|>\||<>|[<>])(?!\()")
@@ -73,10 +89,18 @@ def commands(text: str) -> list[Command]:
     return _Reader(text).commands(0)
 
 
+def comment_lines(text: str) -> set[int]:
+    """A # in a here-document or in quotes starts no comment."""
+    reader = _Reader(text)
+    reader.commands(0)
+    return reader.comments
+
+
 class _Reader:
     def __init__(self, text: str) -> None:
         self.text = text
         self.at = 0
+        self.comments: set[int] = set()
         self._counted, self._line = 0, 1
 
     def line(self) -> int:
@@ -100,6 +124,8 @@ class _Reader:
         here_documents: list[str] = []
         first_line, brackets, cases = self.line(), 0, 0
         while True:
+            if self.peek() == "#":
+                self.comments.add(self.line())
             if self.take(GAP) or self.take(ARITHMETIC):
                 continue
             if redirection := self.take(REDIRECTION):

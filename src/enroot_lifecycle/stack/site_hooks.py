@@ -1,6 +1,7 @@
 """The scripts that Slurm runs around a job, and those among them that get in the way of ours."""
 
 import fnmatch
+import itertools
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from enroot_lifecycle.cluster.settings import Settings
 from enroot_lifecycle.cluster.spelling import spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.stack import enroot_conf, rooted
-from enroot_lifecycle.stack.hook_script import SHELLS, UNKNOWN, Action, read_actions
+from enroot_lifecycle.stack.hook_script import SOURCES, UNKNOWN, Action, read_actions
 from enroot_lifecycle.stack.slurm_conf import SlurmConf
 
 Hook = Literal["prolog", "epilog"]
@@ -22,9 +23,12 @@ MAX_SCRIPTS = 500
 SYSTEM_PROGRAMS = re.compile(r"(/usr)?/s?bin/.*|.*/enroot")
 # They change nothing, so a script that holds only these beside our job loses nothing when it is retired.
 HARMLESS = frozenset(
-    ": [ [[ awk basename cut dirname echo exit false getent grep head hostname id logger printf read "  # noqa: SIM905
-    "return set squeue test true wc which whoami".split()
+    ": awk basename cut dirname echo head hostname id logger printf read set squeue true wc whoami".split()  # noqa: SIM905
 )
+# One that stands alone is there to fail the hook.
+TESTS = frozenset(["[", "[[", "command", "getent", "grep", "test", "which"])
+# Among find's arguments, joined by NUL: tests of the name alone, and then `-prune -o`.
+PRUNING = re.compile(r"((?:(?:[()]|-o|-type\0d|-(?:path|wholename|name)\0[^\0]*)\0)+)-prune\0-o\0")
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,9 @@ class Conflict:
     line: int
     hook: Hook
     reason: str
-    replaceable: bool  # the script does nothing but our job
+    replaceable: bool  # the script does nothing but our job, on the cluster file's paths
     removes: bool  # false if it only makes directories
+    foreign: str | None  # what it tends and our hooks do not, if only that keeps it from being replaceable
 
 
 def is_ours(path: str) -> bool:
@@ -65,7 +70,7 @@ def _called_by(script: str, root: Path) -> Iterator[str]:
         patterns = [action.program]
         if action.name.startswith("run-parts"):
             patterns += [f"{directory}/*" for directory in action.operands]
-        elif action.name in (*SHELLS, ".", "source"):
+        elif action.name in SOURCES:
             patterns += action.operands[:1]
         for pattern in patterns:
             if pattern.startswith("/") and not SYSTEM_PROGRAMS.fullmatch(pattern):
@@ -74,16 +79,17 @@ def _called_by(script: str, root: Path) -> Iterator[str]:
 
 def conflicts(conf: SlurmConf, root: Path, settings: Settings | None = None) -> list[Conflict]:
     """One for each script. The paths are those of enroot.conf, and of `settings` if given."""
-    enroots, ours = _enroot_paths(root), []
+    sites = tended = _enroot_paths(root)
+    ours = []
     if settings:
         paths = settings.paths
-        enroots += [paths.runtime, paths.cache, paths.data]
+        tended = [paths.runtime, paths.cache, paths.data]
         ours = [paths.state, *filter(None, [paths.store])]
     found = []
     for hook in HOOKS:
         for path in scripts_run(conf, hook, root):
             if not is_ours(path):
-                found += _judge(path, hook, read_actions(root, path), enroots, ours)
+                found += _judge(path, hook, read_actions(root, path), sites, tended, ours)
     return found
 
 
@@ -99,15 +105,17 @@ def _enroot_paths(root: Path) -> list[str]:
 
 
 def _judge(
-    path: str, hook: Hook, actions: Sequence[Action], enroots: list[str], ours: list[str]
+    path: str, hook: Hook, actions: Sequence[Action], sites: list[str], tended: list[str], ours: list[str]
 ) -> list[Conflict]:
-    removals, makings = [], []
+    """`sites` are enroot.conf's paths, and `tended` those that our hooks make and clean."""
+    enroots, removals, makings = sites + tended, [], []
     for index, action in enumerate(actions):
         if action.name == "enroot" and action.operands[:1] == ["remove"]:
             removals.append((action.line, "removes containers"))
         for target in _removed(action, actions[index + 1 : index + 4]):
             if held := [each for each in enroots + ours if _holds(target, each)]:
-                removals.append((action.line, f"deletes files in {_shown(held[0])}"))
+                reached = [each for each in held if not _find_spares(action, each)]
+                removals += [(action.line, f"deletes files in {_shown(each)}") for each in reached]
             elif _is_enroots(target, enroots):
                 removals.append((action.line, f"deletes {_shown(target)}"))
         if action.name == "mkdir" or (action.name == "install" and "-d" in action.arguments):
@@ -116,8 +124,10 @@ def _judge(
     if not removals and not makings:
         return []
     line, reason = (removals or makings)[0]
-    replaceable = all(_is_our_job(action, enroots) for action in actions)
-    return [Conflict(path, line, hook, reason, replaceable, bool(removals))]
+    only_our_job = all(_is_our_job(action, enroots) for action in actions)
+    untended = [target for action in actions for target in _untended(action, sites, tended)]
+    foreign = _shown(untended[0]) if only_our_job and untended else None
+    return [Conflict(path, line, hook, reason, only_our_job and not foreign, bool(removals), foreign)]
 
 
 def _removed(action: Action, following: Sequence[Action]) -> list[str]:
@@ -128,11 +138,44 @@ def _removed(action: Action, following: Sequence[Action]) -> list[str]:
     piped_to_rm = action.piped and any(other.name == "rm" and not other.operands for other in following)
     if not (piped_to_rm or {"-delete", "rm", "/bin/rm", "/usr/bin/rm"} & set(action.arguments)):
         return []
-    starts = [argument for argument in action.arguments if argument.startswith(("/", "{home}", UNKNOWN))]
-    starts = [start for start in starts if not SYSTEM_PROGRAMS.fullmatch(start)]
-    if "-name" in action.arguments[:-1]:
-        return [f"{start}/{action.arguments[action.arguments.index('-name') + 1]}" for start in starts]
+    starts, _, tests = _read_find(action)
+    if "-name" in tests[:-1]:
+        return [f"{start}/{tests[tests.index('-name') + 1]}" for start in starts]
     return starts
+
+
+def _read_find(action: Action) -> tuple[list[str], list[str], list[str]]:
+    """Where it starts, the patterns of the paths that it does not enter, and its other arguments."""
+    arguments = list(itertools.dropwhile(("-H", "-L", "-P").__contains__, action.arguments))
+    starts = list(itertools.takewhile(lambda word: not word.startswith(("-", "(", "!")), arguments))
+    rest, pruned = "\0".join(arguments[len(starts) :]), []
+    options = re.match(r"(?:-(?:xdev|mount|m(?:in|ax)depth\0\d+)\0)*", rest)
+    head, rest = (options[0], rest[options.end() :]) if options else ("", rest)
+    # Both of these turn -prune off.
+    while not {"-delete", "-depth"} & set(arguments) and (clause := PRUNING.match(rest)):
+        pairs = re.findall(r"-(path|wholename|name)\0([^\0]*)", clause[1])
+        pruned += [f"*/{pattern}" if test == "name" else pattern for test, pattern in pairs]
+        rest = rest[clause.end() :]
+    return starts, pruned, (head + rest).split("\0")
+
+
+def _find_spares(action: Action, template: str) -> bool:
+    if action.name != "find":
+        return False
+    (starts, pruned, tests), parts = _read_find(action), _parts(template)
+    top = max((len(_parts(start)) for start in starts if _holds(start, template)), default=0)
+    way = [template.rsplit("/", up)[0] for up in range(len(parts) - top + 1)]
+    if any(fnmatch.fnmatchcase(directory, pattern) for directory in way for pattern in pruned):
+        return True
+    value = dict(itertools.pairwise(tests))
+    if not re.fullmatch(r"[0-9]{1,4}", value.get("-maxdepth", "")) or {"-o", "!", "-not"} & set(tests):
+        return False
+    bottom = top + int(value["-maxdepth"])
+    if value.get("-type") in ("f", "l", "p", "s"):
+        return bottom <= len(parts)
+    # `rm -r` takes our path along with a directory above it; but the shared ones are not the user's.
+    users_only = value.get("-user", value.get("-uid")) in ("{user}", "{uid}")
+    return bottom < len(parts) and ("-delete" in tests or (users_only and "{" not in "".join(parts[:bottom])))
 
 
 def _parts(path: str) -> list[str]:
@@ -158,20 +201,36 @@ def _is_enroots(target: str, enroots: list[str]) -> bool:
     return bool(re.search(rf"{UNKNOWN}ENROOT_(RUNTIME|CACHE|DATA)_PATH|/pyxis_[^/]*$", target))
 
 
+def _targets(action: Action) -> list[str]:
+    if action.name in ("install", "mkdir"):
+        return [each for each in action.operands if not re.fullmatch(r"\d+|\{(uid|gid|user)\}", each)]
+    return {"chmod": action.operands[1:], "chown": action.operands[1:], "rm": action.operands}.get(
+        action.name, []
+    )
+
+
 def _is_our_job(action: Action, enroots: list[str]) -> bool:
-    operands = action.operands
-    if action.name in ("chmod", "chown"):
-        operands = operands[1:]
-    elif action.name in ("install", "mkdir"):
-        operands = [operand for operand in operands if not re.fullmatch(r"\d+|\{(uid|gid|user)\}", operand)]
-    elif action.name != "rm":
-        return (
-            action.name in HARMLESS
-            or (action.name == "command" and action.arguments[:1] == ["-v"])
-            or (action.name == "enroot" and operands[:1] in (["list"], ["remove"]))
-            or (action.name == ">" and all(target.startswith(("/dev/", "/var/log/")) for target in operands))
-        )
-    return bool(operands) and all(_is_enroots(operand, enroots) for operand in operands)
+    name, operands = action.name, action.operands
+    if targets := _targets(action):
+        return all(_is_enroots(target, enroots) for target in targets)
+    return (
+        name in HARMLESS
+        or (name in TESTS and not action.alone and (name != "command" or action.arguments[:1] == ["-v"]))
+        # With any other status the script is also a health check, which drains the node.
+        or (name in ("exit", "return") and action.arguments == ["0"])
+        or (name == "enroot" and operands[:1] in (["list"], ["remove"]))
+        or (name == ">" and all(target.startswith(("/dev/", "/var/log/")) for target in operands))
+    )
+
+
+def _untended(action: Action, sites: list[str], tended: list[str]) -> Iterator[str]:
+    """The action's targets that nothing would make or clean, were the script retired."""
+    for target in [UNKNOWN] if action.name == "enroot" else _targets(action):
+        # What the text does not spell out comes from enroot.conf.
+        for path in sites if target.startswith(UNKNOWN) else [target]:
+            inside = action.name == "rm" and any(_holds(each, path) for each in tended)
+            if not (inside or any(_holds(path, each) for each in tended)):
+                yield path
 
 
 def _shown(template: str) -> str:

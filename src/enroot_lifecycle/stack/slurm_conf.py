@@ -14,8 +14,9 @@ from enroot_lifecycle.text import is_number, shorten
 __all__ = ["Setting", "SlurmConf", "locate", "read"]
 
 CONFIGLESS = "/run/slurm/conf/slurm.conf"
+DEFAULT = "/etc/slurm/slurm.conf"
 USUAL_PLACES = (
-    "/etc/slurm/slurm.conf",
+    DEFAULT,
     "/etc/slurm-llnl/slurm.conf",
     "/usr/local/etc/slurm.conf",
     "/opt/slurm/etc/slurm.conf",
@@ -72,6 +73,9 @@ def seconds(setting: Setting) -> int | None:
 
 
 def locate(root: Path, preferred: str | None = None) -> str:
+    """A path that someone chose is never passed over: another file would describe another cluster."""
+    if preferred and preferred != DEFAULT and not rooted.exists(root, preferred):
+        raise BadInput(f"{preferred}: no such file", "correct slurm.conf in the cluster file, or SLURM_CONF")
     for path in filter(None, (preferred, *USUAL_PLACES)):
         if rooted.exists(root, path):
             return path
