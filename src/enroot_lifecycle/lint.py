@@ -42,6 +42,27 @@ REQUEST_CUT = Problem(
     "the prolog asks for the wrong image",
     "put the value in quotes, or write \\#",
 )
+UNQUOTED = Problem(
+    "request-unquoted", "critical", "sbatch refuses the script", "put the whole value in quotes"
+)
+LOST = Problem(
+    "request-overridden",
+    "critical",
+    "no container is made, and steps that name it fail",
+    "put all requests in one quoted value, with blanks between them",
+)
+UNEXPANDED = Problem(
+    "directive-variable",
+    "critical",
+    "Pyxis gets the variable's name, not its value",
+    "give the option to srun, where the shell expands it",
+)
+LABEL = Problem(
+    "label-as-name",
+    "critical",
+    "the step finds no such container",
+    "use --container-name=LABEL_$SLURM_JOB_ID:no_exec",
+)
 ARRAY = Problem(
     "array-fixed-name",
     "warning",
@@ -57,7 +78,22 @@ SHARED = Problem(
 BINDING = Problem(
     "gpu-binding", "warning", "`No devices found.` in all tasks but one", "turn ENROOT_RESTRICT_DEV off"
 )
-PROBLEMS = (ENCODING, UNREAD, IMAGE_CUT, BARE_FILE, DROPPED, MALFORMED, REQUEST_CUT, ARRAY, SHARED, BINDING)
+PROBLEMS = (
+    ENCODING,
+    UNREAD,
+    IMAGE_CUT,
+    BARE_FILE,
+    DROPPED,
+    MALFORMED,
+    REQUEST_CUT,
+    UNQUOTED,
+    LOST,
+    UNEXPANDED,
+    LABEL,
+    ARRAY,
+    SHARED,
+    BINDING,
+)
 
 DROPPED_VARIABLE = re.compile(
     r"(ENROOT_((LIBRARY|SYSCONF|RUNTIME|CACHE|DATA|TEMP)_PATH"
@@ -75,7 +111,18 @@ def check_file(path: str) -> list[Finding]:
     except shell.Unreadable as error:
         raise BadInput(f"{path}:{error.line}: {error.message}", error.hint) from None
     found = [*_encoding(text)]
-    for check in (_unread, _images, _requests, _dropped_variables, _array_names, _shared_names, _binding):
+    for check in (
+        _unread,
+        _images,
+        _requests,
+        _lost_requests,
+        _unexpanded,
+        _labels,
+        _dropped_variables,
+        _array_names,
+        _shared_names,
+        _binding,
+    ):
         found += check(script)
     findings = (problem.at(path, line, shorten(message, 400)) for problem, line, message in found)
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.line or 0)
@@ -110,11 +157,15 @@ def _images(script: Script) -> Found:
             yield from _bare_file(option.literal, option.value.line)
 
 
+def _request_words(option: Option) -> list[str]:
+    words = option.value.text.split() if option.name in ("comment", "extra") else []
+    return [word for word in words if word.startswith(requests.MARK)]
+
+
 def _requests(script: Script) -> Found:
     for option in _options(script, "comment", "extra"):
         text, line = option.literal or "", option.value.line
-        words = [word for word in text.split() if word.startswith(requests.MARK)]
-        if option.cut_off and (words or requests.MARK in option.cut_off):
+        if option.cut_off and (_request_words(option) or requests.MARK in option.cut_off):
             yield REQUEST_CUT, line, f"sbatch drops {option.cut_off}, and keeps {text}"
             continue
         made, refusals = requests.read_requests({f"SLURM_JOB_{option.name.upper()}": text}, 0, [])
@@ -127,6 +178,34 @@ def _requests(script: Script) -> Found:
                 yield MALFORMED, line, f"only a blank separates requests: {request.image}"
             else:
                 yield from _bare_file(request.image, line)
+
+
+def _lost_requests(script: Script) -> Found:
+    for stray in script.stray:
+        yield UNQUOTED, stray.line, f"sbatch takes {stray.text} for an argument of its own"
+    for earlier, later in script.overridden:
+        for word in _request_words(earlier):
+            if word not in _request_words(later):
+                yield LOST, earlier.value.line, f"--{later.name} on line {later.value.line} replaces {word}"
+
+
+def _unexpanded(script: Script) -> Found:
+    for option in _options(script, "container-name", "container-image"):
+        if option.directive and re.search(r"\$[\w{(]", option.value.text):
+            yield UNEXPANDED, option.value.line, f"nothing expands a variable in {option.value.text}"
+
+
+def _labels(script: Script) -> Found:
+    words = [word for option in _options(script, "comment", "extra") for word in _request_words(option)]
+    labels = {word.removeprefix(requests.MARK).partition("=")[0] for word in words}
+    for launch in script.launches:
+        if option := launch.options.get("container-name"):
+            name = option.value.text.partition(":")[0]
+            # Given an image, Pyxis makes a container of that name, for later steps too.
+            if "container-image" in launch.options:
+                labels.discard(name)
+            elif name in labels and "$" not in name and "container-image" not in script.launches[0].options:
+                yield LABEL, option.value.line, f"the request makes {name}_$SLURM_JOB_ID, not {name}"
 
 
 def _dropped_variables(script: Script) -> Found:

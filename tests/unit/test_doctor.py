@@ -142,6 +142,54 @@ def test_what_looks_like_a_fault_and_is_none(image):
     assert found(image) == []
 
 
+@pytest.mark.parametrize(
+    ("command", "wipes"),
+    [
+        ("find /tmp /dev/shm -user $USER -exec rm -rf {} +", True),
+        ("find /tmp /dev/shm -path /tmp/enroot-data -prune -o -user $USER -prune -exec rm -rf {} +", False),
+        ("find /tmp -xdev -name enroot-data -prune -o -user $USER -print0 | xargs -0 rm -fr", False),
+        (
+            r"find /tmp \( -path /tmp/a -o -path '/tmp/enroot*' \) -prune -o -user $USER -exec rm -r {} +",
+            False,
+        ),
+        ("find /tmp -path /tmp/other -prune -o -user $USER -exec rm -rf {} +", True),
+        ("find /tmp -path /tmp/enroot-data/ -prune -o -user $USER -exec rm -rf {} +", True),
+        ("find /tmp -path /tmp/enroot-data -prune -o -user $USER -delete", True),
+        ("find /tmp -path /tmp/enroot-data -prune -exec rm -rf {} +", True),
+        ("find /var/lib -maxdepth 1 -type f -mtime +3 -delete", False),
+        ("find /var/lib -maxdepth 2 -type f -delete", True),
+        ("find /tmp -maxdepth 1 -mtime +3 -exec rm -rf {} +", True),
+        ("find /tmp -maxdepth 1 -user $USER -exec rm -rf {} +", False),
+        ("find /tmp -maxdepth 2 -user $USER -exec rm -rf {} +", True),
+    ],
+)
+def test_how_far_a_find_reaches(image, command, wipes):
+    move(image, "data", "/tmp/enroot-data/user-$UID")
+    image.write(THEIRS, f"#!/bin/sh\n{command}\n")
+    assert found(image) == [("hook-wipes-paths", f"{THEIRS}:2")] * wipes
+
+
+@pytest.mark.parametrize(("runner", "findings"), [(".", [("hook-sourced", PROLOG)]), ("bash", [])])
+def test_a_runner_must_not_source_our_hook(image, runner, findings):
+    image.write("/opt/pre.sh", f'#!/bin/sh\nfor f in /etc/slurm/prolog.d/*; do {runner} "$f"; done\n')
+    image.replace(SLURM, "/etc/slurm/prolog.d/*", "/opt/pre.sh")
+    assert found(image) == findings
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_replace_is_advised_only_where_it_would_act(image, by_name):
+    image.write(THEIRS, "#!/bin/sh\nrm -rf /var/lib/enroot/user-$SLURM_JOB_UID\n")
+    image.append(SLURM, f"Epilog={THEIRS}\n" * by_name)
+    [finding] = judge(gather(image.root, None)).findings
+    assert ("--replace" in finding.fix) != by_name
+
+
+def test_a_slurm_conf_that_is_named_and_absent(image):
+    image.install('[slurm]\nconf = "/cm/slurm.cnf"\n')
+    status, report = image.doctor()
+    assert (status, report["errors"][0]["reason"]) == (3, "/cm/slurm.cnf: no such file")
+
+
 def test_exit_codes_and_what_is_skipped(image):
     status, report = image.doctor()
     assert (status, report["status"], report["findings"]) == (0, "OK", [])

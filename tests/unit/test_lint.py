@@ -7,6 +7,7 @@ from harness.node_image import run
 from harness.product import CHECKOUT
 
 STEP = "srun -n 1 --container-name=main_$SLURM_JOB_ID"
+REQUEST = "#SBATCH --comment=enroot:main=./a.sqsh\n"
 
 
 def found(tmp_path, body):
@@ -34,6 +35,13 @@ def found(tmp_path, body):
         (f"for i in 1 2; do\n  {STEP} a | tee log &\ndone\n", "shared-name", 3),
         ("set -e\n#SBATCH --comment=enroot:main=/x.sqsh\n", "directive-ignored", 3),
         ("export ENROOT_RESTRICT_DEV=y\nsrun --gpus-per-task=1 true\n", "gpu-binding", 3),
+        (f"{REQUEST}#SBATCH --comment=enroot:db=./b.sqsh\n", "request-overridden", 2),
+        ("#SBATCH --comment=enroot:a=./a.sqsh enroot:b=./b.sqsh\n", "request-unquoted", 2),
+        ("#SBATCH --container-name=main_$SLURM_JOB_ID\n", "directive-variable", 2),
+        (f"{REQUEST}srun --container-name=main:no_exec true\n", "label-as-name", 3),
+        ("timeout 5 srun --container-image=model.sqsh a\n", "image-not-a-path", 2),
+        ('A=1 nice -n 5 timeout -s KILL "$T" srun --container-image=m.sqsh a\n', "image-not-a-path", 2),
+        (f"cat <<X\n{REQUEST}X\n{REQUEST}", "directive-ignored", 5),
         ("true\r\n", "script-encoding", 2),
     ],
 )
@@ -56,6 +64,10 @@ def test_a_fault(tmp_path, body, name, line):
         f"{STEP}:no_exec a &\n{STEP}:no_exec b &\n{STEP}:exec c\n",
         f"{STEP} a\n{STEP} b &\nwait\n{STEP} c\n",
         f'for node in $NODES; do {STEP} -w "$node" a & done\n',
+        f"{REQUEST}#SBATCH --extra=enroot:db=./b.sqsh\n#SBATCH hetjob\n{REQUEST}",
+        f"{REQUEST}srun --container-name=main --container-image=./a.sqsh a\nsrun --container-name=main b\n",
+        f"sbatch <<X\n{REQUEST}X\necho '\n{REQUEST}'\n",
+        "timeout 5 echo srun --container-image=model.sqsh\n",
         "name=$(enroot-lifecycle ensure ./x.sqsh --label l)\nenroot-lifecycle srun --image a#b -- true &\n",
         "x=$(case $1 in a) echo \"(\" ;; esac); echo $((1 << 2)) ${x#'a'} $# <(true)\n",
     ],

@@ -8,6 +8,7 @@ from enroot_lifecycle.cluster.settings import CLUSTER_FILE, DISABLED_FILE
 from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.subject import Findings, Skipped, Subject
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.install import wiring
 from enroot_lifecycle.node import programs
 from enroot_lifecycle.node.clock import Deadline
 from enroot_lifecycle.render import tree
@@ -50,6 +51,14 @@ def hooks_wired(subject: Subject) -> Findings:
             yield problems.HOOK_NOT_WIRED.at(setting.file, setting.line, message)
         else:
             yield problems.HOOK_NOT_WIRED.at(conf.path, None, f"there is no {hook.title()}= line")
+
+
+def hooks_sourced(subject: Subject) -> Findings:
+    for hook in HOOKS:
+        for route in wiring.routes(subject.hooks_conf, hook, subject.root):
+            for path in rooted.glob(subject.root, route.pattern) if route.sourced else ():
+                if wiring.is_our_script(path):
+                    yield problems.HOOK_SOURCED.at(path, None, f"{route.place} sources it")
 
 
 def hooks_runnable(subject: Subject) -> Findings:
@@ -123,13 +132,15 @@ def hooks_package(subject: Subject) -> Findings:
 def other_hooks(subject: Subject) -> Findings:
     for conflict in site_hooks.conflicts(subject.hooks_conf, subject.root, subject.settings):
         problem = problems.HOOK_WIPES_PATHS if conflict.removes else problems.HOOK_DUPLICATE
-        fix = "run `enroot-lifecycle install --replace`" if conflict.replaceable else ""
+        movable = wiring.movable(conflict, subject.site.slurm, subject.root)
+        fix = "run `enroot-lifecycle install --replace`" if movable else ""
         yield problem.at(conflict.path, conflict.line, f"this {conflict.hook} {conflict.reason}", fix)
 
 
 CHECKS = (
     cluster_file,
     hooks_wired,
+    hooks_sourced,
     hooks_runnable,
     hooks_current,
     hooks_interpreter,

@@ -23,6 +23,12 @@ HOOK_NOT_WIRED = _problem(
     "`Permission denied` from mkdir, or containers that stay for ever",
     "run `enroot-lifecycle install`, and put the lines that it prints in slurm.conf",
 )
+HOOK_SOURCED = _problem(
+    "critical",
+    "hook-sourced",
+    "the rest of the site's script never runs",
+    "run `enroot-lifecycle install`, and put the lines that it prints in slurm.conf",
+)
 HOOK_UNRUNNABLE = _problem(
     "critical",
     "hook-unrunnable",
@@ -45,10 +51,13 @@ HOOK_WIPES_PATHS = _problem(
     "critical",
     "hook-wipes-paths",
     "the containers of a live job vanish",
-    "retire the script, or make it spare enroot's paths",
+    "take that part out of the script, or make it spare enroot's paths",
 )
 HOOK_DUPLICATE = _problem(
-    "warning", "hook-duplicate", "every job waits for work that is done twice", "retire the script"
+    "warning",
+    "hook-duplicate",
+    "every job waits for work that is done twice",
+    "take that part out of the script",
 )
 PROLOG_FLAGS = _problem(
     "warning",

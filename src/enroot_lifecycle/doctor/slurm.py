@@ -4,13 +4,12 @@ from enroot_lifecycle.cluster.spelling import spell
 from enroot_lifecycle.cluster.template import is_within
 from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.subject import Findings, Subject
-from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
 from enroot_lifecycle.images.store import store_path
+from enroot_lifecycle.install.wiring import LONGEST_TIMEOUT, short_limits
 from enroot_lifecycle.render.tree import GRACE_SECONDS
 from enroot_lifecycle.stack import rooted, slurm_conf
 
 DEFAULT_BATCH_START_TIMEOUT = 10
-LONGEST_TIMEOUT = 65533
 
 
 def _place(subject: Subject, key: str) -> tuple[str, int | None]:
@@ -48,13 +47,9 @@ def batch_start_timeout(subject: Subject) -> Findings:
 
 
 def hook_timeouts(subject: Subject) -> Findings:
-    settings = subject.settings
-    ours = {"prolog": settings.precreate.timeout, "epilog": RENAME_SECONDS + settings.cleanup.epilog_timeout}
-    for hook, seconds in ours.items():
-        limit, longest = subject.site.slurm.hook_timeout(hook), seconds + GRACE_SECONDS
-        if limit and (slurm_conf.seconds(limit) or 0) <= longest:
-            message = f"{limit.key} is {limit.value}s, and the {hook} may take {longest}s"
-            yield problems.HOOK_TIMEOUT.at(limit.file, limit.line, message)
+    for hook, limit, longest in short_limits(subject.site.slurm, subject.settings):
+        message = f"{limit.key} is {limit.value}s, and the {hook} may take {longest}s"
+        yield problems.HOOK_TIMEOUT.at(limit.file, limit.line, message)
 
 
 def job_container(subject: Subject) -> Findings:

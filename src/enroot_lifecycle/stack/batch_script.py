@@ -49,6 +49,8 @@ class Script:
     launches: list[Launch] = field(default_factory=list)
     commands: list[shell.Command] = field(default_factory=list)
     unread: list[tuple[int, str]] = field(default_factory=list)  # directives that sbatch passes over
+    overridden: list[tuple[Option, Option]] = field(default_factory=list)  # each with the one that holds
+    stray: list[shell.Word] = field(default_factory=list)  # beside a request, and part of no option
 
 
 def read(text: str) -> Script:
@@ -57,6 +59,9 @@ def read(text: str) -> Script:
     if not text.startswith("#!") or re.match(r"#!.*\b(ba|da|k|z)?sh\b", text):
         script.commands = shell.commands(text)
         script.launches += _read_body(script.commands)
+        # In a here-document or in quotes, a directive belongs to another script.
+        comments = shell.comment_lines(text)
+        script.unread = [(line, why) for line, why in script.unread if line in comments]
     return script
 
 
@@ -69,17 +74,23 @@ def _read_header(text: str, script: Script) -> None:
                 first_command = number
         elif first_command or not line.startswith("#"):
             why = f"follows the command on line {first_command}" if first_command else "is indented"
-            # In a here-document, it belongs to another script.
-            if re.search(r"--container-|enroot:", line) and "<<" not in text:
+            if re.search(r"--container-|enroot:", line):
                 script.unread.append((number, why))
         else:
             words, rest = _arguments(directive[1], number)
             if words and words[0].text.lower() in ("hetjob", "packjob"):
                 script.launches.append(Launch("#SBATCH", {}))
                 del words[0]
+            requesting = any("enroot:" in word.text for word in words)
             for name, value in _pairs(words):
-                cut_off = "" if words else rest
-                script.launches[-1].options[name] = Option(name, value, True, cut_off)
+                options, option = (
+                    script.launches[-1].options,
+                    Option(name, value, True, "" if words else rest),
+                )
+                if name in options:
+                    script.overridden.append((options[name], option))
+                options[name] = option
+            script.stray += words[:1] if requesting else []
 
 
 def _arguments(text: str, line: int) -> tuple[list[shell.Word], str]:
@@ -124,14 +135,27 @@ def _after(word: shell.Word, count: int) -> shell.Word:
     return shell.Word(tuple(pieces), word.line)
 
 
+def _unwrapped(words: list[shell.Word]) -> list[shell.Word]:
+    """From the command on that assignments and the likes of `timeout 5` lead up to."""
+    wrapper, at = "", 0
+    while at < len(words):
+        text = words[at].text
+        if posixpath.basename(text) in shell.WRAPPERS:
+            wrapper = posixpath.basename(text)
+        elif text in shell.WRAPPERS.get(wrapper, ()):
+            at += 1
+        elif not (shell.ASSIGNMENT.match(text) or re.match(r"[-\d$]" if wrapper == "timeout" else "-", text)):
+            break
+        at += 1
+    return words[at:]
+
+
 def _read_body(commands: Sequence[shell.Command]) -> Iterator[Launch]:
     loops = waits = 0
     for index, command in enumerate(commands):
         first = command.words[0].text if command.words else ""
         loops += {"do": 1, "done": -1}.get(first, 0)
-        words = list(command.plain_words)
-        while words and (shell.ASSIGNMENT.match(words[0].text) or words[0].text in ("exec", "env", "nohup")):
-            del words[0]
+        words = _unwrapped(command.plain_words)
         program = posixpath.basename(words.pop(0).text) if words else ""
         waits += program == "wait"
         if program not in LAUNCHERS:
