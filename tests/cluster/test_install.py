@@ -17,7 +17,6 @@ REQUEST = "--comment=enroot:main=./image.sqsh"
 @pytest.fixture
 def lab(product):
     with Lab(nodes=1) as lab:
-        # The lab shares this directory with the real machine, and `install` tidies it.
 
         def command(*arguments, status=0, **options):
             result = lab.run([product / "enroot-lifecycle", *arguments], "n1", check=False, **options)
@@ -87,6 +86,26 @@ def test_on_deepops_ours_take_over_and_give_way_again(lab):
     lab.command("uninstall", "--purge")
     assert lab.wait(lab.sbatch("test -w /tmp/enroot-data/user-$UID")) == "COMPLETED"
     assert not lab.path("n1", f"/tmp/enroot-data/user-{ANA.uid}").exists()
+
+
+@pytest.mark.pyxis
+def test_on_deepops_a_step_starts_in_its_container(lab):
+    deepops.set_up_deepops(lab)
+    lab.install("--replace", paths=deepops.PATHS)
+    step = "srun --container-name=main_$SLURM_JOB_ID:no_exec /bin/busybox true"
+    assert lab.wait(lab.sbatch(step, REQUEST)) == "COMPLETED"
+
+
+def test_the_placeholder_stays_until_slurm_is_reconfigured(lab):
+    lab.install()
+    lab.path(None, "/etc/slurm/prolog.d/00-nothing").unlink()
+    assert "run `scontrol reconfigure`" in lab.command("uninstall")
+    lab.run(["sed", "-i", "/^Prolog=/d", "/etc/slurm/slurm.conf"])
+    assert "`scontrol show config` still names it" in lab.command("uninstall")
+    assert lab.wait(lab.sbatch("true")) == "COMPLETED"
+    lab.run(["scontrol", "reconfigure"])
+    lab.until(lambda: "stays" not in lab.command("uninstall"), "Slurm to let go of the hook")
+    assert not lab.path(None, PROLOG).exists()
 
 
 def test_a_single_script_runs_beside_ours_and_after_ours_have_gone(lab):
