@@ -1,4 +1,4 @@
-"""Usage: make bench [ONLY="hooks planning containers deleting steps registry options"] [CHART=FILE.svg]"""
+"""Usage: make bench [ONLY="hooks planning containers deleting steps registry options"]"""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from bench import hooks, squash_options, steps, sweeps
-from bench.tools import RESULTS, build_images, chart
+from bench.tools import RESULTS, build_images
 from harness.product import installed_product
 from lab import linux, sandbox
 from lab.cluster import missing, pyxis_plugin
@@ -39,6 +39,4 @@ with tempfile.TemporaryDirectory(dir="/var/tmp") as directory, installed_product
                 parts[name]()
     finally:
         linux.detach(scratch)
-if os.environ.get("CHART"):
-    chart(os.environ["CHART"])
 sys.exit(any(ratio > target for _, ratio, target in RESULTS))

@@ -36,7 +36,7 @@ def python_start(python):
 def result(work, ours, peer_name, peer, target, unit="s"):
     def shown(value):
         return (
-            f"{value:,.0f} {unit}"
+            f"{value:,.0f} {unit}".strip()
             if unit != "s"
             else f"{value * 1000:,.0f} ms"
             if value < 1
@@ -97,26 +97,3 @@ def build_images(directory, python):
     return large, *(
         squash(tree, tree.with_suffix(".sqsh"), *ENROOT_OPTIONS, "-no-duplicates") for tree in (large, small)
     )
-
-
-def chart(path):
-    """Each ratio as a share of its target, in SVG."""
-    row, left, unit = 22, 330, 260
-    height = row * len(RESULTS) + 50
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}"',
-        '  font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{left + unit}" y="18" text-anchor="middle">target</text>',
-        f'<text x="{left}" y="18">shorter is better</text>',
-    ]
-    for number, (work, ratio, target) in enumerate(RESULTS):
-        top, width = 30 + number * row, min(ratio / target, 1.3) * unit
-        parts += [
-            f'<text x="{left - 8}" y="{top + 12}" text-anchor="end">{work.replace("`", "")}</text>',
-            f'<rect x="{left}" y="{top}" width="{width:.0f}" height="15"',
-            f'  fill="{"#3b78b5" if ratio <= target else "#c8552b"}"/>',
-            f'<text x="{left + max(width, unit) + 6:.0f}" y="{top + 12}">{ratio:.3g} of {target:.3g}</text>',
-        ]
-    parts += [f'<path d="M{left + unit} 24V{height - 18}" stroke="black" stroke-dasharray="3"/>', "</svg>\n"]
-    Path(path).write_text("\n".join(parts))

@@ -35,7 +35,6 @@ def test_the_role_passes_ansible_lint(tmp_path):
 
 def test_the_role_installs_upgrades_and_removes_with_no_network():
     with Lab(nodes=1) as lab:
-        # The lab shares this directory with the real machine, and `install` tidies it.
         deepops.set_up_deepops(lab)
         wheels, cluster = lab.shared / "wheels", lab.shared / "cluster.toml"
         version = lab.run([SYSTEM_PYTHON, "-c", "import sys; print(*sys.version_info[:2], sep='.')"]).stdout

@@ -6,7 +6,6 @@ from enroot_lifecycle.cli import common, in_job
 from enroot_lifecycle.job import commands, containers, steps
 from enroot_lifecycle.job import once as single
 from enroot_lifecycle.job.setting import absolute
-from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.stack.srun import split_options
 
 
@@ -38,7 +37,7 @@ def once(
         )
         setting = in_job.user_setting(cluster)
         name = containers.ensure(setting, image, label, part.job, given[3] if given else None)
-        container = f"{setting.data}/{pyxis.directory_name(name, part.job, setting.scope)}"
+        container = setting.container(name, part.job)
         sys.exit(
             single.once(
                 container,

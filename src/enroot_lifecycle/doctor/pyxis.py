@@ -2,7 +2,7 @@
 
 import posixpath
 
-from enroot_lifecycle.cluster.adopt import IMPORTER
+from enroot_lifecycle.cluster.settings import IMPORTER
 from enroot_lifecycle.cluster.template import is_within
 from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.subject import Findings, Skipped, Subject

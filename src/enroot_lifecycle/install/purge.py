@@ -47,7 +47,7 @@ def free(settings: Settings, name: str | None, dry_run: bool) -> sweeper.Report:
         store=settings.store.replace(idle_after=0),
     )
     node = Node(last, Journal("uninstall"), create=not dry_run)
-    report = sweeper.sweep(node, partial(live_jobs, settings.slurm, name or node_name(node)), dry_run)
+    report = sweeper.sweep(node, partial(live_jobs, settings.slurm, node_name(node, name)), dry_run)
     if report.skipped:
         raise Failure("a sweep is still running", "run `uninstall --purge` again when it has ended")
     return report

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from enroot_lifecycle.cleanup.node import Node, is_disabled
 from enroot_lifecycle.cleanup.observe import Look
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import reference, squashfs
 from enroot_lifecycle.images.extract import extract
-from enroot_lifecycle.job import commands
+from enroot_lifecycle.job import commands, prolog_log
+from enroot_lifecycle.job.prolog_log import is_same_image
 from enroot_lifecycle.job.setting import UserSetting, absolute
 from enroot_lifecycle.node import events, records, removal
 from enroot_lifecycle.node.mounts import MountTable
@@ -18,7 +18,6 @@ from enroot_lifecycle.node.names import ENSURED, TRASH
 from enroot_lifecycle.node.processes import Usage
 from enroot_lifecycle.node.state import State
 from enroot_lifecycle.policy.facts import Holdings
-from enroot_lifecycle.stack import pyxis
 
 
 @contextmanager
@@ -40,79 +39,52 @@ def unpack(setting: UserSetting, path: str, data: str, directory: str, mark: str
         extract(image, contents, directory, cpus, setting.deadline, mark)
 
 
-def _is_same(one: str, other: str) -> bool:
-    if reference.is_file(one) and reference.is_file(other):
-        return os.path.realpath(one) == os.path.realpath(other)
-    try:
-        return reference.identity(one) == reference.identity(other)
-    except Failure:
-        return False
-
-
-def _prolog_outcomes(setting: UserSetting, job: int) -> dict[str, dict[str, Any]]:
-    """The last thing that the prolog said of each request."""
-    with suppress(OSError, Failure):
-        logged = (
-            events.read(State(setting.settings.paths.state, create=False), os.geteuid())
-            if setting.managed
-            else []
-        )
-        return {
-            e["name"]: e
-            for e in logged
-            if (e["job"], e["source"]) == (job, "prolog") and e["action"] in ("made", "refused")
-        }
-    return {}
-
-
 def ensure(setting: UserSetting, image: str, label: str | None, job: int, name_id: int | None = None) -> str:
     """The name of a whole container of the image. That name bears `name_id`, or else the job's id."""
-    image = absolute(image)
-    name, outcomes = commands.container_name(image, name_id or job, label), _prolog_outcomes(setting, job)
-
-    def path_of(name: str) -> str:
-        return f"{setting.data}/{pyxis.directory_name(name, job, setting.scope)}"
-
-    if label is None:
-        # Where the prolog succeeded on other nodes, this one must give the same name.
-        asked = (
-            n for n, e in outcomes.items() if n.endswith(f"_{job}") and _is_same(e.get("image", "/"), image)
-        )
-        name = next(asked, name)
-    path = path_of(name)
-    made = {n: e["image"] for n, e in outcomes.items() if e["action"] == "made" and os.path.isdir(path_of(n))}
-    twin = next((n for n, source in made.items() if n.endswith(f"_{job}") and _is_same(source, image)), None)
-    if twin and (warning := outcomes[twin]["reason"].partition("warning: ")[2]):
+    image, said = absolute(image), prolog_log.outcomes(setting, job)
+    asked = [o for o in said.values() if o.name.endswith(f"_{job}") and is_same_image(o.image, image)]
+    twin = next((o for o in asked if o.made and os.path.isdir(setting.container(o.name, job))), None)
+    # A refused request's name too: where the prolog succeeded on other nodes, all must give the same.
+    name = (
+        (twin or asked[0]).name
+        if asked and label is None
+        else commands.container_name(image, name_id or job, label)
+    )
+    path = setting.container(name, job)
+    if twin and (warning := twin.reason.partition("warning: ")[2]):
         setting.tell(f"warning from the prolog: {warning}")
-    if twin and label is None:
-        return twin
-    # Under job scope, Pyxis's epilog fails on a link, and drains the node.
+    # Callers that work the name out beforehand get the prolog's container under it. But under job scope,
+    # Pyxis's epilog fails on a link, and drains the node.
     if twin and label == commands.default_label(image) and setting.scope == "global":
-        # Callers that work the name out beforehand get the prolog's container under that name.
         with suppress(FileExistsError):
-            os.symlink(os.path.basename(path_of(twin)), path)
+            os.symlink(os.path.basename(setting.container(twin.name, job)), path)
+
     if not os.path.isdir(path):
-        for request, outcome in outcomes.items():
-            if outcome["action"] == "refused" and (
-                request in (name, "a request") or _is_same(outcome.get("image", "/"), image)
+        for outcome in said.values():
+            if not outcome.made and (
+                outcome.name in (name, "a request") or is_same_image(outcome.image, image)
             ):
-                setting.tell(f"the prolog refused {request}: {outcome['reason']}")
-        if os.path.islink(path):
-            # `enroot remove` leaves an overlay's link behind.
-            with suppress(FileNotFoundError, IsADirectoryError):
-                os.unlink(path)
-        with setting.image_file(image, job) as file:
-            unpack(setting, file, setting.data, os.path.basename(path), reference.identity(image))
+                setting.tell(f"the prolog refused {outcome.name}: {outcome.reason}")
+        _make(setting, image, path, job)
         if setting.scope == "global" and not _epilog_will_come(setting, job):
             setting.tell(f"no epilog will remove {name}; run `enroot-lifecycle release` before the job ends")
     if os.stat(path).st_uid != os.geteuid():
         raise Failure(f"{path} belongs to another user", "choose another --label")
-    source = made.get(name)
+    source = said[name].image if name in said and said[name].made else None
     with suppress(OSError):
         source = os.readlink(f"{path}/{ENSURED}{os.path.basename(path)}")
-    if source and not _is_same(source, image):
+    if source and not is_same_image(source, image):
         raise Failure(f"{name} is a container of another image, {source}", "choose another --label")
     return name
+
+
+def _make(setting: UserSetting, image: str, path: str, job: int) -> None:
+    if os.path.islink(path):
+        # `enroot remove` leaves an overlay's link behind.
+        with suppress(FileNotFoundError, IsADirectoryError):
+            os.unlink(path)
+    with setting.image_file(image, job) as file:
+        unpack(setting, file, setting.data, os.path.basename(path), reference.identity(image))
 
 
 def _epilog_will_come(setting: UserSetting, job: int) -> bool:

@@ -16,7 +16,7 @@ from enroot_lifecycle.images.fetch import enroot_paths
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.node.account import current_account
 from enroot_lifecycle.node.clock import Deadline
-from enroot_lifecycle.stack import plugstack, slurm_conf
+from enroot_lifecycle.stack import plugstack, pyxis, slurm_conf
 from enroot_lifecycle.stack.enroot import DROPPED, Enroot
 from enroot_lifecycle.stack.steps import enclosing_jobs
 from enroot_lifecycle.text import is_number
@@ -93,6 +93,9 @@ class UserSetting:
             f"{self.registry.setup.cache}/{self.account.expand(BESIDE_LAYERS)}/{VERSION}",
             self.settings.images,
         )
+
+    def container(self, name: str, job: int) -> str:
+        return f"{self.data}/{pyxis.directory_name(name, job, self.scope)}"
 
     def fetch(self, image: str, lease: Lease, job: int | None) -> Cached:
         wanted = reference.parse(image)
