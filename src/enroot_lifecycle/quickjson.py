@@ -17,7 +17,7 @@ except ImportError:
 
 
 class _Defaults:
-    strict, object_hook, object_pairs_hook = True, None, None
+    strict, object_hook, object_pairs_hook, array_hook = True, None, None, None
     parse_float, parse_int, parse_constant = float, int, float
 
 

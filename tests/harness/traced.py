@@ -1,5 +1,6 @@
 """The test's end of the tripwire: stop a real run at a known point, then let it go on or kill it."""
 
+import ctypes
 import multiprocessing
 import os
 import select
@@ -9,6 +10,8 @@ import socket
 import psutil
 
 from harness import tripwire
+
+SYS_PIDFD_OPEN = 434
 
 
 class Traced:
@@ -22,7 +25,7 @@ class Traced:
             target=tripwire.run, args=(str(address), list(map(str, arguments)), environment)
         )
         self.process.start()
-        self.exited = os.pidfd_open(self.process.pid)
+        self.exited = _pidfd(self.process.pid)
 
     def step(self):
         """Let the waiting step happen. Returns the next one, or None at the end."""
@@ -67,7 +70,6 @@ class Traced:
 
 
 def _pidfd(pid):
-    try:
-        return os.pidfd_open(pid)
-    except ProcessLookupError:
-        return None
+    """None if it is gone. A Python that was built for an old glibc lacks os.pidfd_open."""
+    fd = ctypes.CDLL(None).syscall(SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None

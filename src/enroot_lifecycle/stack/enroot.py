@@ -62,8 +62,10 @@ class Enroot:
         names = " ".join(
             f'"$ENROOT_{name}"' for name in ("DATA_PATH", "CACHE_PATH", "TEMP_PATH", "MAX_PROCESSORS")
         )
-        with open(os.memfd_create("bash-env"), "wb", buffering=0) as script:
-            script.write(f"unset BASH_ENV; trap 'printf \"\\0%s\" {names}' EXIT\n".encode())
+        reading, writing = os.pipe()
+        with open(writing, "wb") as pipe:
+            pipe.write(f"unset BASH_ENV; trap 'printf \"\\0%s\" {names}' EXIT\n".encode())
+        with open(reading, "rb") as script:
             more = {"BASH_ENV": f"/proc/self/fd/{script.fileno()}"}
             output = self.run(["version"], deadline, more, pass_fds=[script.fileno()])
         if not (match := re.fullmatch(r"(\d+)\.[^\0]*\0(/[^\0]*)\0(/[^\0]*)\0(/[^\0]*)\0(\d+)", output)):
