@@ -237,15 +237,14 @@ def test_srun_beside_the_prologs_container_drains_no_node_under_job_scope(cluste
 
 
 @pytest.mark.pyxis
-def test_the_helper_step_is_not_misled_by_the_jobs_settings(cluster):
-    script = """
+def test_the_helper_step_is_not_misled_by_the_jobs_settings(cluster, product):
+    script = f"""
     printf '#!/bin/sh\\necho print Welcome\\n' >task-prolog; chmod +x task-prolog
-    export SLURM_TASK_PROLOG=$PWD/task-prolog SLURM_LABELIO=1 PYXIS_CONTAINER_IMAGE=./image.sqsh
-    SLURM_STDOUTMODE=out enroot-lifecycle srun --image ./image.sqsh -N1 \
-        --container-mounts=$PWD:$PWD -- echo hi
-    cat out
+    export SLURM_TASK_PROLOG=$PWD/task-prolog SLURM_LABELIO=1 SLURM_STDOUTMODE=out
+    export PYXIS_CONTAINER_IMAGE=./image.sqsh
+    {product}/python -c 'from enroot_lifecycle import api; print(api.ensure("./image.sqsh", "a", ["-N1"]))'
     """
-    assert output_of(cluster, script, "-N2") == ["0: Welcome", "0: hi"]
+    assert output_of(cluster, script, "-N2") == ["('a_1', ['-N1', '--nodelist=n1'])"]
 
 
 def test_ensure_gives_one_name_where_the_prolog_failed_on_some_nodes(cluster):
