@@ -49,6 +49,14 @@ def kill_a_hook(product):
     return False
 
 
+def restart_slurmd(lab, node):
+    """Between launches: whatever the hooks do, Slurm drains a node that misses its request for a prolog."""
+    lab.run(["scontrol", "update", "PartitionName=main", "State=DOWN"])
+    lab.until(lambda: "Prolog" not in lab.run(["squeue", "-h", "-o", "%r"]).stdout, "the prologs to end")
+    lab.restart_slurmd(node)
+    lab.run(["scontrol", "update", "PartitionName=main", "State=UP"])
+
+
 def soak(lab, product, total):
     chance, done, stop = random.Random(1), Counter(), threading.Event()
     deploy(
@@ -77,7 +85,7 @@ def soak(lab, product, total):
     sweeper.start()
     jobs, requeued = [], set()
     try:
-        while len(jobs) < total or queue():
+        while (len(jobs) < total or queue()) and "drain" not in str(lab.node_states()):
             # Slurm holds a requeued job back for two minutes.
             for job in requeued.intersection(queue("--states=PD")):
                 lab.run(["scontrol", "update", f"JobId={job}", "StartTime=now+2"], check=False)
@@ -104,7 +112,7 @@ def soak(lab, product, total):
                     done[what] += 1
                     requeued |= {job} if what == "requeues" else set()
             elif mishap < 0.17:
-                lab.restart_slurmd(chance.choice(lab.nodes))
+                restart_slurmd(lab, chance.choice(lab.nodes))
                 done["slurmd restarts"] += 1
             elif mishap < 0.5:
                 done["killed hooks"] += kill_a_hook(product)
