@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import deepops
-from harness.product import CHECKOUT, SYSTEM_PYTHON, toml
+from harness.product import CHECKOUT, SYSTEM_PYTHON, installed_product, toml
 from lab.cluster import Lab
 
 TOOLS = Path(sys.executable).parent
@@ -34,7 +34,8 @@ def test_the_role_passes_ansible_lint(tmp_path):
 
 
 def test_the_role_installs_upgrades_and_removes_with_no_network():
-    with Lab(nodes=1) as lab:
+    # The lab hides /tmp and /home, where the checkout and its tools may lie.
+    with installed_product("ansible-core") as tools, Lab(nodes=1) as lab:
         deepops.set_up_deepops(lab)
         wheels, cluster = lab.shared / "wheels", lab.shared / "cluster.toml"
         version = lab.run([SYSTEM_PYTHON, "-c", "import sys; print(*sys.version_info[:2], sep='.')"]).stdout
@@ -54,7 +55,7 @@ def test_the_role_installs_upgrades_and_removes_with_no_network():
         )
 
         def play(*options):
-            command = [TOOLS / "ansible-playbook", "-ihosts.ini", "ansible/playbook.yml", *options]
+            command = [tools / "ansible-playbook", "-ihosts.ini", "ansible/playbook.yml", *options]
             hardened = ["sh", "-c", 'umask 077; exec "$@"', "sh", *command]
             result = lab.run(
                 hardened, "n1", env={"LC_ALL": "C.UTF-8", "HOME": "/tmp"}, check=False, timeout=300

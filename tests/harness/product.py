@@ -13,13 +13,23 @@ SYSTEM_PYTHON = "/usr/bin/python3"
 
 
 @contextmanager
-def installed_product():
+def installed_product(*more):
     """Yields the `bin` directory of a throwaway virtual environment."""
     with tempfile.TemporaryDirectory(prefix="enroot-lifecycle-", dir="/var/tmp") as directory:
         venv = Path(directory)
         venv.chmod(0o755)
         subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
-        pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--quiet", CHECKOUT]
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "--python",
+            venv / "bin/python",
+            "install",
+            "--quiet",
+            CHECKOUT,
+            *more,
+        ]
         result = subprocess.run(pip, capture_output=True, text=True, umask=0o022)
         assert result.returncode == 0, result.stderr
         yield venv / "bin"
@@ -77,4 +87,4 @@ def start_job(lab, script, *options, **who):
 
 def finish_job(lab, job):
     (lab.shared / f"finish-{job}").touch()
-    assert lab.wait(job) == "COMPLETED", lab.output(job)
+    assert lab.wait(job) == "COMPLETED", (lab.output(job), lab.syslog("n1"), lab.slurmd_log("n1"))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -89,7 +90,7 @@ class Site:
                 process.communicate()
         for _ in range(self._reboots):
             linux.detach(BOOT_ID)
-        DISABLED.unlink(missing_ok=True)
+        shutil.rmtree(DISABLED.parent, ignore_errors=True)
         linux.detach(self.root)
         self.root.rmdir()
 
@@ -259,7 +260,7 @@ class Site:
         return [point for point in ours if point.startswith(f"{self.root}/") and "/overlay." in point]
 
     def loop_devices(self):
-        backing = (path.read_text() for path in Path("/sys/block").glob("loop*/loop/backing_file"))
+        backing = run("losetup", "--list", "--noheadings", "--output=BACK-FILE").stdout.split("\n")
         return [path for path in backing if path.startswith(f"{self.images}/")]
 
     def records(self):
