@@ -20,10 +20,10 @@ from lab.users import USERS
 AT_ONCE = 16
 SCRIPT = """
 cd /var/lib/enroot/user-$(id -u) || exit
-own=pyxis_$SLURM_JOB_ID.0
-# If the prolog was killed before it wrote the record, this would be a named container, which stays.
+own=pyxis_$SLURM_JOB_ID.4294967291
+# If the prolog was killed before it wrote the record, a sweep would take these for named containers.
 if ls /var/lib/enroot-lifecycle/users/$(id -u)/$SLURM_JOB_ID.*.live; then
-    own="$own pyxis_llm_$SLURM_JOB_ID"
+    own="$own pyxis_llm_$SLURM_JOB_ID pyxis_$SLURM_JOB_ID.0"
 fi
 for name in $own; do mkdir -p $name/etc && touch $name/etc/passwd $name/.lock; done
 cd {shared}
