@@ -14,6 +14,9 @@ from harness.product import CHECKOUT, SYSTEM_PYTHON
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 
+# `init` adopts only a site that has Pyxis.
+pytestmark = pytest.mark.pyxis
+
 
 @pytest.fixture(scope="module")
 def site():
@@ -53,7 +56,6 @@ def site():
         yield lab
 
 
-@pytest.mark.pyxis
 def test_the_job_scripts(site):
     def last_line_of(script):
         job = site.sbatch(script)
