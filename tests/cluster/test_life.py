@@ -86,8 +86,6 @@ def test_a_job_with_a_bad_request_runs(cluster, comment):
 
 
 def test_a_requeued_job_gets_a_new_container(cluster):
-    # Under Alloc, Slurm 22.05 may skip the prolog of a job that comes back as soon as the lab lets it.
-    cluster.configure({"PrologFlags": None})
     script = f"mkdir {DATA}/pyxis_$SLURM_JOB_ID.4294967291 {DATA}/pyxis_main_$SLURM_JOB_ID/new"
     job = start_job(cluster, script, "-wn1", REQUEST)
     # The first run's epilog is lost.

@@ -148,10 +148,10 @@ class Lab:
         """Requeue a job, and return once its epilogs have ended and it may start again."""
         self.run(["scontrol", "requeue", job])
         self.until(lambda: self.state(job) == "PENDING", f"job {job} to be pending again")
-        # Slurm would hold it back for two minutes. All that slurmd needs is that the new credential
-        # bears a later second than the revocation of the old one.
+        # Slurm would hold it back for two minutes. slurmd forgets old credentials at most every two
+        # seconds, and runs no prolog for a job whose credential it still remembers.
         revoked = int(time.time())
-        self.until(lambda: time.time() > revoked + 1.05, "the next second")
+        self.until(lambda: time.time() > revoked + 3.05, "slurmd to be ready for the job")
         self.run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
 
     def node_states(self) -> dict[str, str]:
