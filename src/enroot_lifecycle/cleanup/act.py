@@ -33,13 +33,12 @@ def carry_out(look: Look, account: Account, decisions: Sequence[Decision], deadl
     for directory in dict.fromkeys(decision.item.directory for decision in theirs):
         _discard(node, account, [d for d in theirs if d.item.directory == directory], deadline)
     # A link goes before its overlay: once the overlay is gone, enroot can neither remove nor replace it.
-    still_linked = {decision.item.target for decision in theirs if decision.item.path in node.failures}
+    still_linked = {d.item.target for d in theirs if d.item.target and d.item.path in node.failures}
     for store in look.stores:
+        keeper, directory = StoreKeeper(node, store), store.directory(account.uid)
         for decision in decisions:
-            if decision.item.directory == store.directory(
-                account.uid
-            ) and decision.item.target not in still_linked - {None}:
-                StoreKeeper(node, store).discard(decision, deadline)
+            if decision.item.directory == directory and decision.item.target not in still_linked:
+                keeper.discard(decision, deadline)
 
 
 def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadline: Deadline) -> None:
