@@ -1,7 +1,6 @@
 """What the installed Pyxis and enroot can do, told from their own files and not by the product's readers."""
 
 import re
-import shutil
 from pathlib import Path
 
 from lab import installed
@@ -19,7 +18,7 @@ FEATURES = {
 
 
 def _files() -> dict[str, Path]:
-    enroot = Path(shutil.which("enroot", path=installed.PATH))
+    enroot = installed.enroot()
     library = re.search(r'ENROOT_LIBRARY_PATH +"(/.*)"', enroot.read_text())[1]
     return {
         "Pyxis": installed.pyxis_plugin(),

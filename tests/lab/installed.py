@@ -21,9 +21,15 @@ def missing() -> str | None:
     return f"the lab needs {', '.join(absent)}" if absent else None
 
 
+def enroot() -> Path | None:
+    """The real script, past our wrapper or a site's."""
+    places = (Path(directory, "enroot") for directory in PATH.split(":"))
+    return next((each for each in places if each.is_file() and b"ENROOT_VERSION=" in each.read_bytes()), None)
+
+
 def pyxis_plugin() -> Path | None:
     """The Pyxis plugin, if both it and enroot are installed. PYXIS_PLUGIN overrides the search."""
-    if shutil.which("enroot", path=PATH) is None:
+    if enroot() is None:
         return None
     if override := os.environ.get("PYXIS_PLUGIN"):
         return Path(override).absolute() if Path(override).is_file() else None
@@ -33,6 +39,6 @@ def pyxis_plugin() -> Path | None:
 
 def enroot_conf() -> Path:
     """The file that the installed enroot reads; its build writes that path into the script."""
-    enroot = shutil.which("enroot", path=PATH)
-    quoted = re.search(r'"(/[^"$]*/enroot\.conf)"', Path(enroot).read_text()) if enroot else None
+    script = enroot()
+    quoted = re.search(r'"(/[^"$]*/enroot\.conf)"', script.read_text()) if script else None
     return Path(quoted[1] if quoted else "/etc/enroot/enroot.conf")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-import shutil
 from contextlib import suppress
 
 from enroot_lifecycle.value import Value
 
 # Only a wrapper that can wait for the service holds this.
 SIGN = b"enroot_lifecycle_ask"
+# Pyxis's epilog sets this, whatever slurmd has.
+EPILOG_PATH = "/usr/local/bin:/usr/bin:/bin"
+# The wrapper is far shorter, and a site's enroot may be a large binary.
+MAX_WRAPPER_BYTES = 1 << 16
 
 
 class Slurmd(Value):
@@ -44,8 +47,31 @@ def search_paths() -> list[str]:
 
 def finds_wrapper() -> bool | None:
     """None if that cannot be told."""
-    programs = [shutil.which("enroot", path=path) for path in search_paths()]
-    return all(program and SIGN in _read(program) for program in programs) if programs else None
+    paths = search_paths()
+    return all(map(_leads_to_wrapper, paths)) if paths else None
+
+
+def epilog_finds_wrapper() -> bool:
+    """Under container_scope=job, Pyxis's epilog removes a job's containers with the enroot that it finds."""
+    return _leads_to_wrapper(EPILOG_PATH)
+
+
+def is_wrapper(program: str) -> bool:
+    try:
+        with open(program, "rb") as file:
+            return SIGN in file.read(MAX_WRAPPER_BYTES)
+    except OSError:
+        return False
+
+
+def enroots(path: str) -> list[str]:
+    """Each `enroot` that a search of the PATH could run, the first first."""
+    places = (f"{directory}/enroot" for directory in path.split(":") if directory.startswith("/"))
+    return [place for place in places if os.path.isfile(place) and os.access(place, os.X_OK)]
+
+
+def _leads_to_wrapper(path: str) -> bool:
+    return any(map(is_wrapper, enroots(path)[:1]))
 
 
 def _read(path: str) -> bytes:
