@@ -2,6 +2,8 @@
 PYTHON ?= /usr/bin/python3
 VENV ?= .venv
 DIST ?= dist
+# More than the cores, since a test in the lab spends much of its time waiting for Slurm.
+WORKERS ?= $(shell n=$$(nproc); echo $$((n < 4 ? 3 * n : 12)))
 BIN := $(VENV)/bin
 PACKAGES := acl bindfs busybox-static cron docker-registry e2fsprogs iproute2 man-db munge procps python3-venv \
 	openssh-server prometheus rpm shellcheck skopeo slurm-client slurmctld slurmd squashfs-tools systemd
@@ -9,7 +11,7 @@ PACKAGES := acl bindfs busybox-static cron docker-registry e2fsprogs iproute2 ma
 .PHONY: test test-vm lint demo bench soak packages setup
 
 test: lint
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses=$(WORKERS) $(TESTS)
 
 test-vm: setup
 	@tests/install-packages kmod mmdebstrap qemu-system-x86

@@ -1,15 +1,22 @@
 """The three tiers: unit (any user), node (root) and cluster (the lab)."""
 
 import os
+import shlex
 import shutil
+import sys
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
 from harness import squashfuse
-from harness.product import installed_product
+from harness.once import built_once, keeping_builds
+from harness.product import install_product
 from lab import features
 from lab.cluster import missing, pyxis_plugin
+
+# The shell stays as process 1, to reap orphans.
+OWN_PROCESSES = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; exit', "sh"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,6 +26,20 @@ def skip_unless_required(reason, variable):
     if os.environ.get(variable) == "1":
         pytest.fail(f"{reason}, and {variable}=1", pytrace=False)
     pytest.skip(reason)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.add_cleanup((cleanup := ExitStack()).close)
+        cleanup.enter_context(keeping_builds())
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """The product looks at every process that it can see, so no worker may see another's."""
+    if not missing():
+        for spec in specs:
+            spec.python = shlex.join([*OWN_PROCESSES, sys.executable])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,5 +61,4 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def product():
-    with installed_product() as bin_directory:
-        yield bin_directory
+    return built_once("product", install_product) / "bin"

@@ -1,11 +1,11 @@
 """The deb and the rpm, and a node of the lab on which the real dpkg and rpm can install them."""
 
-import functools
 import shutil
 import subprocess
-import tempfile
+from functools import partial
 from pathlib import Path
 
+from harness.once import built_once
 from harness.product import CHECKOUT, SYSTEM_PYTHON
 
 HOME = "/usr/lib/enroot-lifecycle"
@@ -48,10 +48,7 @@ install -D {python} %{{buildroot}}/usr/bin/{program}
 """
 
 
-@functools.cache
-def _built(version):
-    directory = tempfile.TemporaryDirectory(prefix="enroot-lifecycle-packages-")
-    clone = Path(directory.name)
+def _build(version, clone):
     subprocess.run(
         ["cp", "-r", "--parents", *SOURCES, "tests/install-packages", clone], cwd=CHECKOUT, check=True
     )
@@ -62,12 +59,12 @@ def _built(version):
     # A hardened umask must not reach the packages.
     result = subprocess.run(["make", "packages"], cwd=clone, capture_output=True, text=True, umask=0o077)
     assert result.returncode == 0, result.stdout + result.stderr
-    return directory
 
 
 def built(kind, version=None):
     """The package of this checkout, or of the same code under another version. Each is built once."""
-    [package] = Path(_built(version).name, "dist").glob(f"*.{kind}")
+    clone = built_once(f"packages-{version or 'current'}", partial(_build, version))
+    [package] = clone.glob(f"dist/*.{kind}")
     return package
 
 

@@ -15,26 +15,22 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 
+def install_product(venv, *more):
+    subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    result = subprocess.run(
+        [*pip, "install", "--quiet", CHECKOUT, *more], capture_output=True, text=True, umask=0o022
+    )
+    assert result.returncode == 0, result.stderr
+
+
 @contextmanager
 def installed_product(*more):
     """Yields the `bin` directory of a throwaway virtual environment."""
     with tempfile.TemporaryDirectory(prefix="enroot-lifecycle-", dir="/var/tmp") as directory:
         venv = Path(directory)
         venv.chmod(0o755)
-        subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
-        pip = [
-            sys.executable,
-            "-m",
-            "pip",
-            "--python",
-            venv / "bin/python",
-            "install",
-            "--quiet",
-            CHECKOUT,
-            *more,
-        ]
-        result = subprocess.run(pip, capture_output=True, text=True, umask=0o022)
-        assert result.returncode == 0, result.stderr
+        install_product(venv, *more)
         yield venv / "bin"
 
 
