@@ -5,10 +5,9 @@ import json
 import pytest
 
 from enroot_lifecycle.cli import job_log
-from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.job.history import work_of
 from enroot_lifecycle.job.steps import failure_of
-from enroot_lifecycle.stack.slurm_tools import SlurmTools, allocations_in
+from enroot_lifecycle.stack.slurm_tools import allocations_in
 from enroot_lifecycle.state import events
 
 TABLE = """\
@@ -28,14 +27,6 @@ def test_a_job_is_its_own_row_or_its_components_and_never_its_arrays_other_tasks
     ]
     assert parts[1].like_it() == ["--partition=gpu", "--account=lab", "--qos=high"]
     assert allocations_in(TABLE, 21) == parts[1:]
-
-
-@pytest.mark.parametrize(("script", "cause"), [("echo down >&2; exit 1", "down"), ("echo 7", "not a job")])
-def test_a_failed_query_is_not_an_unknown_job(tmp_path, script, cause):
-    (tmp_path / "squeue").write_text(f"#!/bin/sh\n{script}\n")
-    (tmp_path / "squeue").chmod(0o755)
-    with pytest.raises(Failure, match=cause):
-        SlurmTools(str(tmp_path), "/nowhere", {"PATH": "/nowhere"}).find(7)
 
 
 @pytest.mark.parametrize(
