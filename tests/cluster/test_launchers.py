@@ -10,8 +10,7 @@ import pytest
 
 from enroot_lifecycle.admin.lint import check_file
 from harness.manual import blocks_in, recipe, section
-from harness.product import WRAPPER_DIRECTORY, logged, serve
-from lab import installed
+from harness.product import WRAPPER_DIRECTORY, logged, place_wrapper, remove_wrapper, serve
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 from lab.users import ANA
@@ -139,7 +138,7 @@ def test_a_run_sub_gets_one_overlay_on_each_node(lab, changed):
 
 
 def test_without_the_service_only_the_request_gives_a_run_sub_an_overlay(lab):
-    lab.set_slurmd_path(installed.PATH)
+    remove_wrapper(lab)
     for node in lab.nodes:
         lab.signal_service(node)
     try:
@@ -147,7 +146,7 @@ def test_without_the_service_only_the_request_gives_a_run_sub_an_overlay(lab):
     finally:
         for node in lab.nodes:
             lab.start_service(node)
-        lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
+        place_wrapper(lab)
 
 
 @both_ways_by_variable

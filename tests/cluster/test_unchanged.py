@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.product import WRAPPER_DIRECTORY, finish_job, leftovers, logged, serve, start_job
+from harness.product import WRAPPER_DIRECTORY, finish_job, leftovers, logged, place_wrapper, serve, start_job
 from harness.registry import Registry
 from lab import installed
 from lab.users import ANA, BEN
@@ -110,7 +110,9 @@ def test_one_list_of_commands_gives_the_same_on_stock_and_on_ours(cluster, serve
     stock = transcript()
     assert stock.count("status 0") > 15 and "\nfirst\n" in stock
     served(scope)
-    assert differences(stock, transcript()) == "", (cluster.shared / "unshown").read_text()
+    # A user can still call the real enroot.
+    past_the_wrapper = f"{installed.enroot().parent}:{installed.PATH}"
+    assert differences(stock, transcript(past_the_wrapper)) == "", (cluster.shared / "unshown").read_text()
     assert set(ways(cluster, cluster.last_job)) == {"store"}
     assert differences(stock, transcript(f"{WRAPPER_DIRECTORY}:{installed.PATH}")) == ""
 
@@ -184,6 +186,7 @@ def test_a_step_runs_whatever_is_broken_and_the_log_says_why(served, product, fa
     elif fault == "package":
         wrapper = lab.path(None, f"{WRAPPER_DIRECTORY}/enroot")
         wrapper.write_text(wrapper.read_text().replace(str(product / "python"), "/bin/false"))
+        place_wrapper(lab)
     assert output_of(lab, f"{STEP} {WAY}") == ["tmpfs"]
     cluster_file.write_text(good)
     [made] = logged(lab, "n1", lab.last_job, "made")

@@ -10,6 +10,7 @@ from pathlib import Path
 from lab import installed
 
 WRAPPER_DIRECTORY = "/usr/libexec/enroot-lifecycle/bin"
+PUBLIC_WRAPPER = "/usr/local/bin/enroot"
 CHECKOUT = Path(__file__).resolve().parents[2]
 # Ordinary users must be able to run it, and the lab's nodes to see it.
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -56,11 +57,26 @@ def deploy(lab, product, **sections):
 
 
 def serve(lab, product, **sections):
-    """Also put the wrapper first on slurmd's PATH, and start the service on every node."""
+    """Also put the wrapper where `install` does, and start the service on every node."""
     deploy(lab, product, **sections | {"enroot": {"wrapper": True}})
-    lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
+    place_wrapper(lab)
     for node in lab.nodes:
         lab.start_service(node)
+
+
+def place_wrapper(lab):
+    if installed.enroot() == Path(PUBLIC_WRAPPER):
+        lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
+    else:
+        lab.run(["install", f"{WRAPPER_DIRECTORY}/enroot", PUBLIC_WRAPPER])
+
+
+def remove_wrapper(lab):
+    """From slurmd's sight, so that steps run as on stock."""
+    if installed.enroot() == Path(PUBLIC_WRAPPER):
+        lab.set_slurmd_path(installed.PATH)
+    else:
+        lab.run(["rm", "-f", PUBLIC_WRAPPER])
 
 
 def leftovers(lab, node):
