@@ -120,6 +120,18 @@ def test_a_wrong_clush_conf_is_named(settings, line):
     assert str(settings / "clush.conf") in caught.value.hint
 
 
+def test_the_files_of_a_confdir_count_and_a_wrong_one_is_named(settings):
+    (settings / "clush.conf").write_text("[Main]\nfanout: 3\nssh_path: sh\nconfdir: $CFGDIR/clush.conf.d\n")
+    (part := settings / "clush.conf.d/site.conf").parent.mkdir()
+    part.write_text("[Main]\nfanout: 7\nssh_user: admin\n[mode:sudo]\nssh_user: other\n")
+    found = clush.ssh_settings()
+    assert (found["fanout"], found["ssh_user"], found["connect_timeout"]) == (7, "admin", 15)
+    part.write_text("[Main]\nfanout: many\n")
+    with pytest.raises(BadInput, match="cannot use clush") as caught:
+        clush.ssh_settings()
+    assert str(part) in caught.value.hint
+
+
 def test_a_missing_ssh_is_named(settings):
     (settings / "clush.conf").write_bytes(b"\xef\xbb\xbf[Main]\r\nssh_path: /absent/ssh -v\r\n")
     with pytest.raises(Failure, match="/absent/ssh is not installed"):
