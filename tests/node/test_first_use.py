@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 from contextlib import closing
 
 import psutil
@@ -12,6 +13,8 @@ import pytest
 from enroot_lifecycle.admin.doctor import node
 from enroot_lifecycle.admin.doctor.subject import Subject
 from enroot_lifecycle.config import file
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.images import modes
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.state.directory import State
@@ -44,6 +47,11 @@ def way(request, site, programs):
         reader.kill()
 
 
+@pytest.fixture
+def tree(site, rootfs):
+    return shutil.copytree(rootfs, site.root / "tree", symlinks=True)
+
+
 def readers():
     named = (each for each in psutil.process_iter(["name", "status"]) if each.info["name"] == "squashfuse_ll")
     return [each for each in named if each.info["status"] != psutil.STATUS_ZOMBIE and is_ours(each)]
@@ -67,41 +75,149 @@ def as_enroot_starts(container, script):
     return run("flock", "-w30", ".lock", "sh", "-ec", script, user=ANA, cwd=container).stdout
 
 
+def modes_in(container):
+    return sorted(run("find", ".", "-printf", r"%p %y %m %U\0", user=ANA, cwd=container).stdout.split("\0"))
+
+
+@pytest.mark.pyxis
 @pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
-def test_deep_modes_are_those_of_an_unpacked_image_before_the_container_can_start(site, way, rootfs):
-    tree = shutil.copytree(rootfs, site.root / "tree", symlinks=True)
-    (tree / "usr/lib/closed/inner").mkdir(parents=True)
-    modes = {"usr/lib/closed/shadow": 0, "usr/lib/tool x": 0o411, "usr/lib/closed/inner": 0o555}
-    for path, mode in (modes | {"usr/lib/closed": 0, "usr": 0o555}).items():
-        (tree / path).touch()
-        (tree / path).chmod(mode)
-    site.prolog(1)
-    with lock(site, f"listing {ANA.uid}"):
-        site.prolog(2, comment=f"enroot:main={squash(tree, site.images / 'x.sqsh')}")
-        assert run("flock", "-n", site.data() / "pyxis_main_2/.lock", "true", check=False).returncode == 1
-    site.configure(precreate={"strategy": "extract"})
-    site.prolog(3, comment=f"enroot:main={site.images}/x.sqsh")
-    listing = r"touch usr/lib/closed/inner/new; find . -printf '%p %m %U\n' | sort"
-    mounted, unpacked = (as_enroot_starts(site.data() / f"pyxis_main_{job}", listing) for job in (2, 3))
-    assert (mounted, strategies(site)) == (unpacked, [way, "extract"])
+def test_the_modes_are_those_that_enroot_gives(site, way, tree):
+    for kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFIFO, stat.S_IFSOCK):
+        for mode in (0, 0o011, 0o020, 0o411, 0o555, 0o664, 0o777, 0o1666, 0o2775, 0o4010, 0o4755):
+            if kind == stat.S_IFDIR:
+                (path := tree / f"var/{kind} {mode:o}").mkdir()
+                os.mknod(path / "inner", 0o4000)
+            else:
+                os.mknod(path := tree / f"var/{kind} {mode:o}", kind)
+            path.chmod(mode)
+    (deep := tree.joinpath(*"d" * 17)).mkdir(parents=True)
+    for directory in (deep, *list(deep.parents)[:3]):
+        directory.chmod(0o555)
+    for odd in ("two\nlines", "line\n", "a -> b", "\udcff", "x\n-rw-r--r-- 0 1 2020-01-01 00:00 y"):
+        (tree / odd).mkdir(0o500)
+        os.mknod(tree / odd / odd, 0o4000)
+    (tree / "etc/release").chmod(0o666)
+    tree.chmod(0o2575)
+    image = squash(tree, site.images / "x.sqsh")
+    for job in (1, 2):
+        with lock(site, f"unpacking {ANA.uid} idle"):
+            site.prolog(job, comment=f"enroot:main={image}")
+    site.enroot("create", "--name", "stock", image)
+    assert strategies(site) == [way] * 2
+    for job in (1, 2):
+        assert modes_in(site.data() / f"pyxis_main_{job}") == modes_in(site.data() / "stock")
 
 
 @pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
-def test_a_job_that_ends_before_the_listing_leaves_nothing(site, way, image):
-    site.prolog(1)
-    site.epilog(1)
-    with lock(site, f"listing {ANA.uid}"):
-        site.prolog(2, comment=f"enroot:main={image}")
-        site.epilog(2)
-        assert (site.leftovers(), site.events("failed")) == ([], [])
+def test_a_newline_and_a_link_change_no_mode_outside(site, way, tree, canary):
+    for name, target in (("out", canary / "pyxis_7.0/locked"), ("in", canary)):
+        (tree / name).symlink_to(target)
+        (tree / f"{name}\nside").mkdir(0o000)
+    (tree / "forged").symlink_to("x\nd--------- 0/0 3 2020-01-01 00:00 squashfs-root/in/file")
+    site.prolog(1, comment=f"enroot:main={squash(tree, site.images / 'x.sqsh')}")
+    assert strategies(site) == [way]
+    assert stat.S_IMODE((site.data() / "pyxis_main_1/out\nside").stat().st_mode) == 0o700
+
+
+def test_a_survey_that_no_longer_fits_the_image_changes_nothing_outside(tmp_path, monkeypatch):
+    (top := tmp_path / "top").mkdir()
+    (outside := tmp_path / "outside").touch(0o000)
+    (top / "file").symlink_to(outside)
+    (top / "directory").symlink_to(tmp_path)
+    monkeypatch.chdir(top)
+    modes.fix(modes.Survey(wrong={"": ["file"]}))
+    for wrong in ({"/directory": ["outside"]}, {"/..": ["outside"]}, {"": ["../outside"]}):
+        with pytest.raises((OSError, Failure)):
+            modes.fix(modes.Survey(wrong=wrong))
+    assert stat.S_IMODE(outside.stat().st_mode) == 0
+
+
+@pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
+@pytest.mark.parametrize(("place", "device"), [("null", (1, 3)), ("etc/whiteout", (0, 0))])
+def test_an_image_with_a_device_node_is_refused_as_enroot_refuses_it(site, way, tree, place, device):
+    os.mknod(tree / place, stat.S_IFCHR, os.makedev(*device))
+    site.prolog(1, comment=f"enroot:main={squash(tree, site.images / 'x.sqsh')}")
+    assert (site.names(), run("find", site.disk, "-type", "c").stdout) == ([], "")
+    assert "could not create character device" in str(site.events())
+
+
+@pytest.mark.pyxis
+@pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("security.capability", bytes.fromhex("0100000200200000" + "00" * 12)),
+        ("trusted.overlay.metacopy", b""),
+    ],
+)
+def test_an_image_with_attributes_that_enroot_drops_is_saved_over_itself(site, way, tree, name, value):
+    run("chown", "-hR", "33:33", tree)
+    for attribute in ((name, value), ("user.kept", b"yes")):
+        os.setxattr(tree / "etc/release", *attribute)
+    os.chown(site.images, ANA.uid, ANA.gid)
+    image = squash(tree, site.images / "x.sqsh", all_root=False)
+    site.prolog(1, comment=f"enroot:main={image}")
+    site.enroot("export", "--force", "--output", image, "pyxis_main_1")
+    run("unsquashfs", "-d", saved := site.root / "saved", image)
+    assert ((saved / "etc/release").read_text(), os.listxattr(saved / "etc/release")) == (
+        "one\n",
+        ["user.kept"],
+    )
+    assert "it has extended attributes" in site.reasons("made")
 
 
 @pytest.mark.parametrize("way", ["trusted"], indirect=True)
-def test_an_image_with_sound_modes_is_listed_only_once(site, way, image):
+def test_an_image_is_listed_only_once(site, way, tree, programs):
+    (tree / "etc/release").chmod(0o4666)
+    site.prolog(1, comment=f"enroot:main={squash(tree, site.images / 'x.sqsh')}")
+    (programs / "unsquashfs").symlink_to("/bin/false")
+    site.prolog(2, comment=f"enroot:main={site.images}/x.sqsh")
+    assert stat.S_IMODE((site.data() / "pyxis_main_2/etc/release").stat().st_mode) == 0o644
+
+
+@pytest.mark.parametrize("way", ["trusted"], indirect=True)
+def test_a_trusted_image_with_many_modes_to_correct_moves_to_the_store(site, way, tree, monkeypatch):
+    monkeypatch.setattr("enroot_lifecycle.provision.mounted.MANY_MODES", 2)
+    run("chmod", "-R", "a+w", tree / "etc")
+    image = squash(tree, site.images / "x.sqsh")
+    for job in (1, 2):
+        site.call("prolog", job, comment=f"enroot:main={image}")
+    until(lambda: "in the background" in site.reasons("made"), "the unpacking")
+    site.call("prolog", 3, comment=f"enroot:main={image}")
+    assert strategies(site) == ["trusted", "trusted", "store"]
+    assert modes_in(site.data() / "pyxis_main_1") == modes_in(site.data() / "pyxis_main_3")
+
+
+@pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
+def test_no_mount_of_the_image_stays_in_the_nodes_table(site, way, image):
+    before = MountTable().mounts
+    with lock(site, f"unpacking {ANA.uid} idle"):
+        for job in (1, 2):
+            site.prolog(job, comment=f"enroot:main={image}")
+    assert strategies(site) == [way] * 2
+    assert [mount for mount in MountTable().mounts if mount not in before and mount.kind != "overlay"] == []
+
+
+@pytest.mark.lazy
+def test_a_reader_is_joined_after_its_first_container_has_gone(site, way, image):
+    site.prolog(9)
+    with lock(site, f"unpacking {ANA.uid} idle"):
+        for job in (1, 2):
+            site.prolog(job, comment=f"enroot:main={image}")
+        [reader] = readers()
+        site.epilog(1)
+        site.prolog(3, comment=f"enroot:main={image}")
+        site.epilog(2)
+    assert (readers(), (site.data() / "pyxis_main_3/etc/release").read_text()) == ([reader], "one\n")
+
+
+@pytest.mark.lazy
+def test_a_reader_goes_though_the_epilog_is_killed_before_it_ends_it(site, way, image):
     site.prolog(1, comment=f"enroot:main={image}")
-    as_enroot_starts(site.data() / "pyxis_main_1", "true")
-    site.prolog(2, comment=f"enroot:main={image}")
-    assert not (site.data() / "pyxis_main_2/.lock").exists()
+    site.trace("epilog", 1).run_to("os.rmdir", "lower").kill()
+    assert len(readers()) == 1
+    site.epilog(1)
+    until(lambda: not readers(), "the reader to end")
 
 
 @pytest.mark.lazy

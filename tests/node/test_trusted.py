@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
+from harness import ticketed
 from harness.site import run
 from lab import linux
 from lab.images import squash
@@ -34,6 +36,25 @@ def test_one_mount_serves_every_user_and_goes_with_the_last_job(site, image):
     assert len(site.loop_devices()) == 1
     site.epilog(2, BEN)
     assert site.leftovers() == site.leftovers(BEN) == []
+
+
+def test_each_users_job_outlives_anothers_ticket(site, image):
+    site.configure(precreate={"trusted_owners": ["root"]})
+    (share := site.root / "share").mkdir()
+    with open("/dev/fuse", "r+b", buffering=0) as device:
+        fd = device.fileno()
+        linux.mount("server", share, "fuse", f"fd={fd},rootmode=40000,user_id=0,group_id=0,allow_other")
+        site.spawn(sys.executable, ticketed.__file__, fd, image, site.root, pass_fds=[fd])
+    for job, user in ((1, ANA), (2, BEN), (3, BEN)):
+        site.prolog(job, user, f"enroot:main={share}/x.sqsh")
+        assert site.events("made", user)[-1]["strategy"] == "trusted"
+    (site.root / str(ANA.uid)).touch()
+    assert run("cksum", site.data() / "pyxis_main_1/bin/busybox", user=ANA, check=False).returncode == 1
+    run("cmp", site.data(BEN) / "pyxis_main_2/bin/busybox", shutil.which("busybox"), user=BEN)
+    assert run("losetup", "--list").stdout.count(f"{share}/") == 2
+    for job, user in ((1, ANA), (2, BEN), (3, BEN)):
+        site.epilog(job, user)
+    assert f"{share}/" not in run("losetup", "--list").stdout
 
 
 def test_a_large_file_at_the_top_is_not_copied(site, tree):
@@ -79,7 +100,43 @@ def assert_went_to_the_store(site, image, cause):
 )
 def test_an_image_that_a_user_could_change(site, image, loosen):
     loosen(image)
-    assert_went_to_the_store(site, image, "someone other than root can change it")
+    assert_went_to_the_store(site, image, "others can change")
+
+
+@pytest.mark.parametrize(
+    "trust",
+    [
+        lambda images: {"precreate": {"trusted_image_dirs": [images]}},
+        lambda images: {"precreate": {"trusted_owners": ["root", "@vision"]}},
+        lambda images: {"images": {"shared": images}},
+    ],
+    ids=["directory", "owner", "cache"],
+)
+@pytest.mark.parametrize(
+    ("loosen", "is_safe"),
+    [("chmod 777", False), ("chown ben", False), ("setfacl -m u:ben:rwx", False), ("chmod 1777", True)],
+)
+def test_every_kind_of_trust_looks_at_the_directories_above(site, image, trust, loosen, is_safe):
+    (images := site.images / "above/images").mkdir(parents=True)
+    site.configure(precreate={"trusted_image_dirs": []})
+    site.configure(**trust(images))
+    run(*loosen.split(), images.parent)
+    site.call("prolog", 1, comment=f"enroot:main={shutil.move(image, images)}")
+    [made] = site.events("made")
+    assert made["strategy"] == ("trusted" if is_safe else "store")
+    assert (f"others can change {images.parent}" in made["reason"]) != is_safe
+
+
+@pytest.mark.parametrize(
+    ("owner", "acl", "strategy"),
+    [("@vision", "g::rwx", "trusted"), ("@vision", "u:ben:rwx", "store"), ("ana", "g::rwx", "store")],
+)
+def test_a_trusted_group_may_write_to_its_own_directory(site, image, owner, acl, strategy):
+    site.configure(precreate={"trusted_image_dirs": [], "trusted_owners": [owner]})
+    run("chown", "-R", "ana:vision", site.images)
+    run("setfacl", "-m", acl, site.images)
+    site.call("prolog", 1, comment=f"enroot:main={image}")
+    assert [event["strategy"] for event in site.events("made")] == [strategy]
 
 
 def test_a_link_out_of_the_trusted_directory(site, image):
@@ -116,7 +173,6 @@ def test_an_image_whose_one_owner_is_not_root(site, tree):
 )
 def test_the_site_trusts_owners_by_name(site, image, owners, owner, mode, strategy):
     site.configure(precreate={"trusted_image_dirs": [], "trusted_owners": owners})
-    site.images.chmod(0o1777)
     os.chown(image, owner.uid, owner.gid)
     image.chmod(mode)
     site.prolog(1, comment=f"enroot:main={image}")

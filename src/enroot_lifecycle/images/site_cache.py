@@ -6,7 +6,6 @@ Users can write only in each entry's directory of leases, of which nothing is re
 from __future__ import annotations
 
 import os
-import pwd
 import stat
 from contextlib import suppress
 
@@ -18,9 +17,9 @@ from enroot_lifecycle.images.leases import Lease
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.images.shelf import Shelf, key_of
 from enroot_lifecycle.linux import files
+from enroot_lifecycle.linux.guarded import require_guarded
 from enroot_lifecycle.stack.enroot import Denied
 from enroot_lifecycle.stack.reference import Reference
-from enroot_lifecycle.text import is_number
 from enroot_lifecycle.value import Value
 
 FILLING_SECONDS = 3600
@@ -48,6 +47,7 @@ class SiteCache(Shelf):
         """None unless it is here for this user to read. Raises if others could have changed it."""
         if not os.access(path := self.file(key), os.R_OK):
             return None
+        self._require_guarded(self.directory)
         self._require_guarded(path)
         how, warning = "from the site's cache", ""
         try:
@@ -99,7 +99,8 @@ class SiteCache(Shelf):
 
     def _make_directory(self) -> None:
         missing = [path for path in _way_to(self.directory) if not os.path.exists(path)]
-        self._require_guarded(os.path.dirname(missing[0]) if missing else self.directory, leaf=not missing)
+        if missing:
+            self._require_guarded(os.path.dirname(missing[0]), may_be_sticky=True)
         for path in missing:
             try:
                 files.make_directory(path, 0o755)
@@ -111,21 +112,8 @@ class SiteCache(Shelf):
             if not os.stat(path).st_mode & 0o011:
                 raise Failure(f"no user can enter {path}", "run chmod a+rx on it")
 
-    def _require_guarded(self, path: str, leaf: bool = True) -> None:
-        """Above the cache, a sticky directory will do: nobody can replace what is another's in it."""
-        inside = (self.directory, os.path.realpath(self.directory))
-        for step in dict.fromkeys([*_way_to(path), *_way_to(os.path.realpath(path))]):
-            status = os.lstat(step)
-            sticky = status.st_mode & stat.S_ISVTX and not (leaf and step.startswith(inside))
-            is_open = status.st_mode & 0o022 and not (sticky or stat.S_ISLNK(status.st_mode))
-            if is_open or not (status.st_uid == 0 or status.st_uid == _uid_of(self.owner)):
-                raise Failure(f"others can change {step}, on the way to the site's cache", OWNERSHIP)
-
-
-def _uid_of(owner: str) -> int | None:
-    with suppress(KeyError):
-        return int(owner) if is_number(owner) else pwd.getpwnam(owner).pw_uid
-    return None
+    def _require_guarded(self, path: str, may_be_sticky: bool = False) -> None:
+        require_guarded(path, [self.owner], OWNERSHIP, may_be_sticky)
 
 
 def _way_to(path: str) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -19,9 +20,19 @@ BLOCK = 4096
 USUAL_COMPRESSION = 4
 COPY = "copy.sqsh"
 COPY_BYTES = 16 << 20
-# An entry's kind, mode, size and path.
-LISTED = re.compile(rb"^([-dlpscb])([-rwxsStT]{9}) \S+ +(\d+).*? squashfs-root(.*)", re.MULTILINE)
-Row = tuple[bytes, bytes, bytes, bytes]
+KINDS = {
+    b"-": stat.S_IFREG,
+    b"d": stat.S_IFDIR,
+    b"l": stat.S_IFLNK,
+    b"p": stat.S_IFIFO,
+    b"s": stat.S_IFSOCK,
+    b"c": stat.S_IFCHR,
+    b"b": stat.S_IFBLK,
+}
+# A line of the listing up to the path: the kind and mode, the owner, the size, and the time.
+HEADING = rb"\n([-dlpscb][-rwxsStT]{9}) \S+ +(\d+)[-\d:, ]* "
+# An entry's st_mode, size and path, which is empty for the top. A link's goes on with its target.
+Row = tuple[int, int, bytes]
 
 
 class Contents(Value):
@@ -74,18 +85,28 @@ def can_reopen(image: Image) -> bool:
     return True
 
 
-def _list(image: Image, scratch: str | None, deadline: Deadline, take: Callable[[list[Row]], None]) -> None:
+def list_files(
+    image: Image, scratch: str | None, deadline: Deadline, take: Callable[[list[Row]], None]
+) -> None:
     """Each directory comes before what it holds."""
-    unfinished = b""
+    # A name can hold a newline, and then anything. It cannot hold a word that is made up only now.
+    top = f"top{os.urandom(8).hex()}"
+    heading, unfinished = re.compile(HEADING + top.encode()), b"\n"
+
+    def hand_over(text: bytes) -> None:
+        parts = heading.split(text)
+        take(list(zip(map(_mode_of, parts[1::3]), map(int, parts[2::3]), parts[3::3], strict=True)))
 
     def split(chunk: bytes) -> None:
         nonlocal unfinished
-        lines, _, unfinished = (unfinished + chunk).rpartition(b"\n")
-        take(LISTED.findall(lines))
+        text = unfinished + chunk
+        last = max(text.rfind(b"\n", 0, max(text.rfind(top.encode()), 0)), 0)
+        hand_over(text[:last])
+        unfinished = text[last:]
 
     def unsquashfs(name: str, option: str = "-lln") -> None:
         # A look-up of the time zone and of the owner's name for each file would take ten times as long.
-        command = ["unsquashfs", "-processors", "1", "-da", "1", "-fr", "1", option, name]
+        command = ["unsquashfs", "-processors", "1", "-da", "1", "-fr", "1", "-d", top, option, name]
         ran = programs.run(
             command, deadline, split, pass_fds=[image.fd], environment={"TZ": "UTC0"}, check=False
         )
@@ -96,6 +117,19 @@ def _list(image: Image, scratch: str | None, deadline: Deadline, take: Callable[
             raise Failure(f"unsquashfs failed: {ran.last_words}")
 
     _read(image, scratch, unsquashfs)
+    hand_over(unfinished.removesuffix(b"\n"))
+
+
+@cache
+def _mode_of(shown: bytes) -> int:
+    """From the form that `ls -l` gives."""
+    mode = KINDS[shown[:1]]
+    for place, letter in enumerate(shown[1:]):
+        if letter in b"rwxst":
+            mode |= stat.S_IRUSR >> place
+        if letter in b"sStT":
+            mode |= stat.S_ISUID >> place // 3
+    return mode
 
 
 def estimate(image: Image, cpus: int, deadline: Deadline, scratch: str | None = None) -> Contents:
@@ -105,45 +139,24 @@ def estimate(image: Image, cpus: int, deadline: Deadline, scratch: str | None = 
     compression explains. `unpack` watches the real growth.
     """
     size = inodes = 0
-    modes: set[tuple[bytes, bytes]] = set()
+    modes: set[int] = set()
 
     def tally(rows: list[Row]) -> None:
         nonlocal size, inodes
         inodes += len(rows)
-        for kind, mode, length, _ in rows:
-            size += -(-int(length) // BLOCK) * BLOCK if kind in b"-d" else 0
-            modes.add((kind, mode))
+        for mode, length, _ in rows:
+            size += -(-length // BLOCK) * BLOCK if stat.S_ISREG(mode) or stat.S_ISDIR(mode) else 0
+            modes.add(mode)
 
-    _list(image, scratch, deadline, tally)
+    list_files(image, scratch, deadline, tally)
     size = min(size, USUAL_COMPRESSION * image.size + BLOCK * inodes)
-    return Contents(size=size, inodes=inodes, awkward_modes=any(_lacking_rights(*pair) for pair in modes))
+    return Contents(size=size, inodes=inodes, awkward_modes=any(map(_lacks_rights, modes)))
 
 
-@cache
-def _lacking_rights(kind: bytes, mode: bytes) -> int:
-    """Those of the owner's that `enroot create` would add."""
-    has = [mode[0] != ord("-"), mode[1] != ord("-"), mode[2] in b"xs"]
-    needs = [True, kind == b"d", kind == b"d" or mode[5] in b"xs" or mode[8] in b"xt"]
-    return sum(
-        bit for bit, had, needed in zip((0o400, 0o200, 0o100), has, needs, strict=True) if needed > had
-    )
-
-
-def mend_modes(image: Image, deadline: Deadline) -> int:
-    """Give the image mounted at the current directory an unpacked one's modes. Returns how many changed."""
-    changed = 0
-
-    def mend(rows: list[Row]) -> None:
-        nonlocal changed
-        for kind, mode, _, path in rows:
-            if lacking := _lacking_rights(kind, mode):
-                changed += 1
-                # A name with a newline is cut short in the listing.
-                with suppress(FileNotFoundError):
-                    os.chmod(b"." + path, os.stat(b"." + path).st_mode | lacking)
-
-    _list(image, None, deadline, mend)
-    return changed
+def _lacks_rights(mode: int) -> bool:
+    """Any of the owner's that `enroot create` would add."""
+    needed = 0o700 if stat.S_ISDIR(mode) else 0o500 if mode & 0o111 else 0o400
+    return mode & needed != needed
 
 
 def unpack(image: Image, contents: Contents, target: str, cpus: int, deadline: Deadline) -> None:

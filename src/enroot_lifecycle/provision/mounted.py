@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import fcntl
+import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
 
 from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.errors import Failure, TimedOut
-from enroot_lifecycle.images import leases, squashfs
-from enroot_lifecycle.images.cache_layout import FILE, LEASES, STAGED
+from enroot_lifecycle.images import leases, modes
+from enroot_lifecycle.images.cache_layout import FILE, LEASES
 from enroot_lifecycle.linux import children, files, syscalls
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.children import in_child
@@ -24,10 +26,12 @@ from enroot_lifecycle.store import overlay, trusted
 from enroot_lifecycle.store.layout import LAZY, TOP, TRUSTED, image_lock, mending_lock
 from enroot_lifecycle.store.source import OPEN_SECONDS
 
-# enroot waits 30 s for a container's .lock.
-MENDING_SECONDS = 25
+# Each container pays for each mode that it corrects. Beyond this many, the store is the faster way.
+MANY_MODES = 2000
 IDLE_SECONDS = 3600
 REMEMBERED = 256
+SURVEY = "modes."
+SURVEYS_OF_A_USER, BYTES_OF_A_SURVEY = 16, 512 << 10
 
 
 class Mounted:
@@ -47,12 +51,52 @@ class Mounted:
             or settings.images.shared
         ):
             return False
-        if "*" not in settings.precreate.trusted_owners and not in_child(
-            lambda: trusted.is_trusted(self.image, settings), self.soon, "judging it", [self.image.fd]
+        # As the user, since a file server may not let root into the image's directory.
+        if "*" not in settings.precreate.trusted_owners and not as_user(
+            self.account,
+            lambda: trusted.is_trusted(self.image, settings),
+            self.soon,
+            "judging it",
+            keep=[self.image.fd],
         ):
             return False
         trusted.require_one_owner(self.image)
-        return True
+        return not (self.stock.has_entry() and self._recall_survey().get("count", 0) > MANY_MODES)
+
+    @cached_property
+    def survey(self) -> modes.Survey:
+        """It is the user's own work, so it serves nobody else."""
+        if "wrong" not in (known := self._recall_survey()):
+            with self.node.state.lock(f"listing {self.stock.own_key}", self.soon):
+                if "wrong" not in (known := self._recall_survey()):
+                    known = as_user(
+                        self.account,
+                        lambda: modes.survey(self.image, self.soon).as_dict(),
+                        self.soon,
+                        f"listing {self.image.path}",
+                        keep=[self.image.fd],
+                        limits=limits_of(self.node.settings),
+                    )
+                    self._save_survey(modes.Survey(**known))
+        return modes.Survey(obstacle=known["obstacle"], wrong=known["wrong"])
+
+    def _survey_path(self) -> str:
+        return f"{self.node.state.user_directory(self.account.uid)}/{SURVEY}{self.stock.own_key}"
+
+    def _recall_survey(self) -> dict[str, Any]:
+        return files.read_json(self._survey_path())
+
+    def _save_survey(self, survey: modes.Survey) -> None:
+        """Of a long one, only how long it is. No decision depends on it being there."""
+        content = json.dumps({"count": survey.count, **survey.as_dict()})
+        if len(content) > BYTES_OF_A_SURVEY:
+            content = json.dumps({"count": survey.count})
+        with suppress(OSError):
+            directory = self.node.state.user_directory(self.account.uid, create=True)
+            files.write(self._survey_path(), content.encode())
+            saved = [f"{directory}/{name}" for name in os.listdir(directory) if name.startswith(SURVEY)]
+            for path in sorted(saved, key=os.path.getmtime)[:-SURVEYS_OF_A_USER]:
+                files.remove(path)
 
     def entry_name(self, way: str) -> str:
         return way + (self.key if way == TRUSTED else self.stock.own_key)
@@ -60,9 +104,12 @@ class Mounted:
     def mount(self, way: str, path: str) -> None:
         """Mount the overlay, on its image."""
         image, account, state = self.image, self.account, self.node.state
+        if self.survey.obstacle:
+            raise Failure(self.survey.obstacle)
 
-        def mount_trusted() -> None:
-            trusted.mount(image, self.key, path, account)
+        def mount_overlay() -> None:
+            if way == TRUSTED:
+                trusted.mount(image, self.key, path, account)
             overlay.mount_on_image(path, account)
             # The overlay has a copy of its own.
             syscalls.unmount(f"{path}/private/lower", syscalls.MNT_DETACH)
@@ -70,16 +117,18 @@ class Mounted:
         if way == TRUSTED:
             # No user has a hand in this child, so it may hold a lock that other users' jobs wait for.
             with state.lock(image_lock(self.entry_name(way)), self.soon):
-                in_child(mount_trusted, self.soon, "mounting it", [image.fd])
+                in_child(mount_overlay, self.soon, "mounting it", [image.fd])
         else:
             from enroot_lifecycle.store import lazy
 
             with state.lock(f"{LAZY} {account.uid}", self.soon):
                 lazy.mount(image, path, account, limits_of(self.node.settings), self.soon)
-            in_child(lambda: overlay.mount_on_image(path, account), self.soon, "reading it")
+            in_child(mount_overlay, self.soon, "reading it")
 
     def probe(self) -> None:
-        """Raise unless this kernel can put an overlay on the trusted image."""
+        """Raise unless this kernel can put an overlay on the trusted image, and the store is no better."""
+        if self.survey.count > MANY_MODES:
+            raise Failure("many of its files need another mode")
         stock, entry = self.stock, self.entry_name(TRUSTED)
         path = overlay.new_path(stock.store.directory(self.account.uid), self.record.run, entry, JOB)
         with stock.building(path):
@@ -89,51 +138,17 @@ class Mounted:
 
     @contextmanager
     def mending(self, path: str) -> Iterator[None]:
-        """A mounted image lacks the modes that `enroot create` gives, and only a listing shows where.
-
-        That is made while enroot starts up, which then waits for the container's .lock. Enter the block
-        before the user can reach the overlay.
-        """
-        # enroot has corrected the modes of what it imported.
-        imported = self.image.reference and not self.image.reference.startswith(STAGED)
-        if imported or self._is_noted(self.stock.own_key):
-            yield
-            return
-        with ExitStack() as held:
-            held.callback(os.close, top := os.open(f"{path}/root/{TOP}", os.O_PATH | NO_FOLLOW))
-            files.remove(gate := f"{path}/root/{TOP}/.lock")
-            file = held.enter_context(open(gate, "xb"))
-            os.fchown(file.fileno(), self.account.uid, self.account.gid)
-            fcntl.flock(file, fcntl.LOCK_EX)
-            busy = self.node.state.lock(mending_lock(self.record.run.job), self.soon, shared=True)
-            held.push(busy)
-            yield
-            # The lock goes last, when nothing holds the container any more.
-            children.detach(
-                lambda: self._mend(top, file.fileno()), [top, file.fileno(), busy.fd, self.image.fd]
-            )
-
-    def _mend(self, top: int, gate: int) -> None:
-        node, uid, image = self.node, self.account.uid, self.image
-        deadline = Deadline(MENDING_SECONDS, lambda: records.is_live(node.state, self.record))
-        try:
-            with node.state.lock(f"listing {uid}", deadline):
-                if not self._is_noted(self.stock.own_key) and not as_user(
-                    self.account,
-                    lambda: squashfs.mend_modes(image, Deadline(MENDING_SECONDS)),
-                    deadline,
-                    f"listing {image.path}",
-                    inside=top,
-                    keep=[image.fd],
-                    limits=limits_of(node.settings),
-                ):
-                    self._note(self.stock.own_key)
-        except (OSError, Failure) as error:
-            if records.is_live(node.state, self.record):
-                node.journal.fail(uid, self.record.run.job, "failed", f"the modes of {image.path}", error)
-        finally:
-            os.close(gate)
-            os.close(top)
+        """Give the mounted image the modes of `enroot create`. Enter the block before the user gets in."""
+        if (survey := self.survey).wrong:
+            top = os.open(f"{path}/root/{TOP}", os.O_PATH | NO_FOLLOW)
+            try:
+                deadline = self.stock.deadline.within(OPEN_SECONDS)
+                as_user(self.account, lambda: modes.fix(survey), deadline, "correcting its modes", inside=top)
+            finally:
+                os.close(top)
+        yield
+        if survey.count > MANY_MODES and f".{TRUSTED}" in os.path.basename(path):
+            self.note_lazy_use()
 
     def lease(self) -> None:
         """A job that names a cached file by its path, as `pull` and `stage` print it, has fetched nothing."""
@@ -191,7 +206,6 @@ class Mounted:
         journal.save_counts()
 
     def _is_noted(self, key: str) -> bool:
-        """The shared key says that the image was used lazily; a user's key, that its modes need nothing."""
         return key in self.node.state.note("mounted").get("keys", ())
 
     def _note(self, key: str) -> None:

@@ -1,7 +1,8 @@
 """Lazy images, which squashfuse_ll reads without privilege: nothing is unpacked, and no driver sees them.
 
-Each overlay holds a mount of its image at private/lower. Those of one user and image are all one file
-system with one reader, which ends with the last of them. No hook, sweep or service looks into these mounts.
+All overlays of one user and image stand on one file system, with one reader. Monitoring takes a FUSE mount
+that is read-only, or that it may not enter, for a failed disk. So the only mount that stays is in the
+reader's own namespace, where later overlays get a copy of it. No hook, sweep or service looks into it.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.image import Image
@@ -18,7 +20,6 @@ from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import groups_of
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline, boot_id
-from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.store.layout import LAZY, READER
 from enroot_lifecycle.store.views import BUILDER
 from enroot_lifecycle.text import shorten
@@ -26,6 +27,10 @@ from enroot_lifecycle.text import shorten
 PROGRAM = "squashfuse_ll"
 IMAGES_OF_A_USER = 8
 START_SECONDS = 10
+# In the /dev that the reader has to itself, where no removal of a mount point can reach it.
+KEPT = "/dev/image"
+# The mtime of a link to a reader, once its overlay is gone. To set it needs no space.
+LEFT = 0
 
 
 def find_program() -> str:
@@ -47,7 +52,7 @@ def mount(image: Image, path: str, account: Account, limits: confine.Limits, dea
         if (
             _entry_of(other) == _entry_of(path)
             and _state(reader) in ("R", "S", "D")
-            and _join(other, reader, path)
+            and _join(other, reader, path, deadline)
         ):
             return
     if len(set(readers.values())) >= IMAGES_OF_A_USER:
@@ -70,24 +75,55 @@ def _entry_of(path: str) -> str:
 
 
 def _readers(directory: str) -> dict[str, str]:
+    """By the overlays that stand on them."""
     found = {}
     for name in files.names_in(directory):
         with suppress(OSError):
-            if f".{LAZY}" in name:
-                found[f"{directory}/{name}"] = os.readlink(f"{directory}/{name}/{READER}")
+            if f".{LAZY}" in name and os.lstat(link := f"{directory}/{name}/{READER}").st_mtime != LEFT:
+                found[f"{directory}/{name}"] = os.readlink(link)
     return found
 
 
-def _join(other: str, reader: str, path: str) -> bool:
-    # First, so that whoever takes the other overlay down leaves the reader alone.
+def _join(other: str, reader: str, path: str, deadline: Deadline) -> bool:
+    def copy_mount() -> None:
+        with _namespace_of(reader):
+            copy = syscalls.copy_mount(KEPT)
+        syscalls.attach_mount(copy, f"{path}/private/lower", syscalls.AT_FDCWD)
+
+    # First, so that whoever takes the other overlay down from now on leaves the reader alone.
     os.symlink(reader, f"{path}/{READER}")
-    with suppress(OSError):
-        syscalls.mount(f"{other}/private/lower", lower := f"{path}/private/lower", "bind", syscalls.MS_BIND)
-        if MountTable().covering(lower).kind.startswith("fuse"):
+    with suppress(Failure):
+        if other in _readers(os.path.dirname(path)):
+            in_child(copy_mount, deadline, f"joining {PROGRAM}")
             return True
-        syscalls.unmount(lower)
     release(path)
     return False
+
+
+def _keep_mount(reader: str, lower: str) -> None:
+    """From now on the reader does not end by itself, so a link must name it."""
+    copy, our_devices = syscalls.copy_mount(lower), os.stat("/dev")
+    with _namespace_of(reader):
+        # On a node that cannot confine it so far, each overlay gets a reader of its own.
+        if not os.path.samestat(our_devices, os.stat("/dev")):
+            os.mkdir(KEPT, 0o700)
+            syscalls.attach_mount(copy, KEPT, syscalls.AT_FDCWD)
+
+
+@contextmanager
+def _namespace_of(reader: str) -> Iterator[None]:
+    """For a child, since it loses its working directory."""
+    with (
+        open("/proc/self/ns/mnt", "rb") as ours,
+        open(f"/proc/{reader.partition('.')[0]}/ns/mnt", "rb") as theirs,
+    ):
+        if not _state(reader):
+            raise Failure(f"{PROGRAM} has ended")
+        syscalls.join_namespace(theirs.fileno())
+        try:
+            yield
+        finally:
+            syscalls.join_namespace(ours.fileno())
 
 
 def _start(
@@ -114,11 +150,12 @@ def _start(
             os.execve(program, [PROGRAM, "-f", *arguments], {})
 
         pid = confine.start(become_reader, limits, [image.fd, device.fileno(), complaints.fileno()])
-        os.symlink(_stamp(pid)[0], f"{path}/{READER}")
+        os.symlink(reader := _stamp(pid)[0], f"{path}/{READER}")
         # From now on, the reader's death fails every request.
         device.close()
         try:
             in_child(lambda: os.stat(lower).st_mode, deadline.within(START_SECONDS), f"waiting for {PROGRAM}")
+            in_child(lambda: _keep_mount(reader, lower), deadline, f"sharing {PROGRAM}")
         except Failure as error:
             syscalls.unmount(lower, syscalls.MNT_FORCE | syscalls.MNT_DETACH)
             release(path)
@@ -141,9 +178,11 @@ def _state(reader: str) -> str | None:
 
 
 def release(path: str) -> None:
-    """Once the overlay's mount is gone. A reader that is stopped or stuck would not end by itself."""
-    reader = _readers(os.path.dirname(path)).get(path)
-    files.remove(f"{path}/{READER}")
-    if reader and reader not in _readers(os.path.dirname(path)).values() and _state(reader):
-        with suppress(ProcessLookupError):
-            os.kill(int(reader.partition(".")[0]), signal.SIGKILL)
+    """Once the overlay's mount is gone. The link goes last, so that this can be killed and run again."""
+    with suppress(FileNotFoundError):
+        reader = os.readlink(link := f"{path}/{READER}")
+        os.utime(link, (LEFT, LEFT), follow_symlinks=False)
+        if reader not in _readers(os.path.dirname(path)).values() and _state(reader):
+            with suppress(ProcessLookupError):
+                os.kill(int(reader.partition(".")[0]), signal.SIGKILL)
+        os.unlink(link)

@@ -1,16 +1,14 @@
 """Trusted images, which the kernel mounts: nothing is unpacked.
 
-All jobs on one image share one loop device, and so one superblock and one page cache. The kernel frees
-the device with the last overlay on it, so there is nothing to count and nothing that a kill can leak.
+Jobs on one image share a loop device, and so one superblock and one page cache. The kernel frees the
+device with the last overlay on it, so there is nothing to count and nothing that a kill can leak.
 """
 
 from __future__ import annotations
 
 import errno
 import fcntl
-import grp
 import os
-import pwd
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,9 +22,9 @@ from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.paths import is_sealed, open_directory
+from enroot_lifecycle.linux.guarded import is_among, require_guarded
+from enroot_lifecycle.linux.mounts import LOCAL, MountTable
 from enroot_lifecycle.store import views
-from enroot_lifecycle.text import is_number
 
 LOOP_GET_STATUS64, LOOP_CONFIGURE, LOOP_CTL_GET_FREE = 0x4C05, 0x4C0A, 0x4C82
 READ_ONLY, AUTOCLEAR = 1, 4
@@ -42,23 +40,15 @@ def is_trusted(image: Image, settings: Settings) -> bool:
     """
     rules, status = settings.precreate, os.fstat(image.fd)
     owners = list(rules.trusted_owners)
-    cache = settings.images.shared and _holder(image.path, [settings.images.shared])
-    if cache and _lies_safely_in(cache, image.path, status):
+    if settings.images.shared and _holder(image.path, [settings.images.shared]):
         owners += ["0", settings.images.shared_owner]
-    if any(_is_named(status.st_uid, owner) for owner in owners):
-        if status.st_mode & 0o022:
-            raise Failure("someone other than its owner can change it", "run chmod go-w on it")
-        return True
-    if not _holder(image.path, rules.trusted_image_dirs):
+    if not (is_among(status.st_uid, owners) or _holder(image.path, rules.trusted_image_dirs)):
         return False
-    with open_directory(os.path.dirname(image.path)) as cursor:
-        if not (cursor.sealed and is_sealed(status)):
-            raise Failure(
-                "someone other than root can change it, or a directory above it",
-                "make them root's, and writable by no one else",
-            )
-        if not os.path.samestat(status, os.lstat(os.path.basename(image.path), dir_fd=cursor.fd)):
-            raise Failure("it was replaced after it was opened")
+    hint = "make it root's or a trusted owner's, and writable by no one else"
+    require_guarded(image.path, owners, hint)
+    # In the job's own mount namespace, the path may have led elsewhere.
+    if not os.path.samestat(status, os.lstat(image.path)):
+        raise Failure("it was replaced after it was opened")
     return True
 
 
@@ -75,28 +65,6 @@ def _holder(path: str, directories: Sequence[str]) -> str | None:
     return None
 
 
-def _lies_safely_in(cache: str, path: str, status: os.stat_result) -> bool:
-    """Any user can put a link, or a file of root's, among an image's leases."""
-    # From the top, so that no link is followed: a link's mode lets everybody write.
-    directory = cache
-    for name in path.removeprefix(cache).split("/")[1:-1]:
-        if os.lstat(directory := f"{directory}/{name}").st_mode & 0o022:
-            return False
-    # The path may lead elsewhere for the user than for us.
-    return os.path.samestat(status, os.lstat(path))
-
-
-def _is_named(uid: int, owner: str) -> bool:
-    try:
-        if not owner.startswith("@"):
-            return uid == (int(owner) if is_number(owner) else pwd.getpwnam(owner).pw_uid)
-        user, group = pwd.getpwuid(uid), owner[1:]
-        gid = int(group) if is_number(group) else grp.getgrnam(group).gr_gid
-        return gid in os.getgrouplist(user.pw_name, user.pw_gid)
-    except KeyError:
-        return False
-
-
 def require_one_owner(image: Image) -> None:
     if image.owners != 1:
         raise Failure("its files have more than one uid or gid", "build it with mksquashfs -all-root")
@@ -105,11 +73,20 @@ def require_one_owner(image: Image) -> None:
 def mount(image: Image, key: str, path: str, account: Account) -> None:
     """Mount the user's view of the image for the overlay at `path`."""
     lower = f"{path}/private/lower"
-    device, name = _loop_device(image.fd, f"enroot-lifecycle:{key}".encode())
+    label = f"enroot-lifecycle:{key}"
+    # A loop device reads with the credentials of whoever opened its file, and a file server's expire.
+    if not _is_local(image):
+        label += f":{account.uid}"
+    device, name = _loop_device(image.fd, label.encode())
     syscalls.mount(name, lower, "squashfs", syscalls.MS_RDONLY)
     os.close(device)
     top = os.stat(lower)
     views.mount(lower, lower, Account(uid=top.st_uid, gid=top.st_gid), account)
+
+
+def _is_local(image: Image) -> bool:
+    device = f"{os.major(image.device)}:{os.minor(image.device)}"
+    return any(mount.device == device and mount.kind in LOCAL for mount in MountTable().mounts)
 
 
 def _loop_device(file: int, label: bytes) -> tuple[int, str]:

@@ -1,0 +1,110 @@
+"""How a mounted image differs from the tree that `enroot create` makes. It all runs as the user."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.images import squashfs
+from enroot_lifecycle.images.image import Image
+from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.paths import NO_FOLLOW
+from enroot_lifecycle.value import Value
+
+UMASK = 0o022
+# enroot makes directories writable down to here.
+WRITABLE_DEPTH = 15
+# Where the superblock says that the table of extended attributes lies, and what it says if there is none.
+XATTRS_AT, NO_XATTRS = 56, b"\xff" * 8
+MOST_BYTES_OF_NAMES = 16 << 20
+
+
+class Survey(Value):
+    obstacle: str = ""  # why no mount can stand in for an unpacking
+    # The names whose modes must change, by their directory. Each directory is named before all below it.
+    wrong: dict[str, list[str]]
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.wrong.values()))
+
+
+class _Unsuitable(Failure):
+    pass
+
+
+def unpacked_mode(mode: int, depth: int) -> int:
+    """The permissions that unsquashfs gives without privilege, with enroot's corrections."""
+    bits = stat.S_IMODE(mode) & ~(stat.S_ISUID | stat.S_ISGID)
+    # unsquashfs leaves a file's mode to open(), unless the sticky bit calls for a chmod.
+    if stat.S_ISREG(mode) and not bits & stat.S_ISVTX:
+        bits &= ~UMASK
+    if stat.S_ISDIR(mode):
+        return bits | (0o700 if depth <= WRITABLE_DEPTH else 0o500)
+    return bits | (0o500 if bits & 0o111 else 0o400)
+
+
+def survey(image: Image, deadline: Deadline) -> Survey:
+    wrong: dict[str, list[str]] = {}
+    size = 0
+
+    def take(rows: list[squashfs.Row]) -> None:
+        nonlocal size
+        for mode, _, path in rows:
+            if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
+                # The overlay would take 0/0 for a deleted file, and would copy any other with root's rights.
+                raise _Unsuitable("it holds a device node")
+            if stat.S_ISLNK(mode) or unpacked_mode(mode, path.count(b"/")) == stat.S_IMODE(mode):
+                continue
+            directory, _, name = os.fsdecode(path).rpartition("/")
+            size += len(name if directory in wrong else path) + 1
+            if size > MOST_BYTES_OF_NAMES:
+                raise _Unsuitable("too many of its files need another mode")
+            wrong.setdefault(directory, []).append(name or ".")
+
+    # enroot drops all but user.*, and no listing names them. A mount cannot hide one: a capability breaks
+    # `enroot export`, and the overlay would obey trusted.overlay.*.
+    if os.pread(image.fd, len(NO_XATTRS), XATTRS_AT) != NO_XATTRS:
+        return Survey(obstacle="it has extended attributes (mksquashfs -no-xattrs leaves them out)", wrong={})
+    try:
+        squashfs.list_files(image, None, deadline, take)
+    except _Unsuitable as error:
+        return Survey(obstacle=error.message, wrong={})
+    return Survey(wrong=wrong)
+
+
+def fix(found: Survey) -> None:
+    """Correct the modes below the current directory, to which nobody else has a way yet.
+
+    The image may be crafted, or have changed since the survey. So the survey only says where to look.
+    """
+    top = os.open(".", os.O_PATH)
+    for directory, names in found.wrong.items():
+        os.chdir(top)
+        steps = directory.split("/")[1:]
+        for step in steps:
+            os.chdir(inner := os.open(_plain(step), os.O_PATH | NO_FOLLOW))
+            os.close(inner)
+        for name in names:
+            with suppress(FileNotFoundError):
+                _fix_one(_plain(name), len(steps) + 1)
+    os.close(top)
+
+
+def _plain(name: str) -> str:
+    if name == ".." or "/" in name:
+        raise Failure("its listing names a file outside it")
+    return name
+
+
+def _fix_one(name: str, depth: int) -> None:
+    # Through a descriptor, so that the file that is judged is the one that is changed.
+    file = os.open(name, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        mode = os.fstat(file).st_mode
+        if not (stat.S_ISLNK(mode) or stat.S_ISCHR(mode) or stat.S_ISBLK(mode)):
+            os.chmod(f"/proc/self/fd/{file}", unpacked_mode(mode, depth))
+    finally:
+        os.close(file)
