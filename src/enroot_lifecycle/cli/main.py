@@ -1,5 +1,7 @@
 """The command line, and the one place where an error becomes a message and an exit code."""
 
+import atexit
+import gc
 import importlib
 import sys
 
@@ -58,6 +60,10 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Imports leave no garbage. Searching them for it, as they load and again at the exit, would take a third
+    # of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         cli(prog_name="enroot-lifecycle")
     except (Failure, OSError) as error:

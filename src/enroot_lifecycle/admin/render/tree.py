@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -51,8 +52,8 @@ def schedule(seconds: int) -> str:
     return f"*/{seconds // 60} * * * *" if seconds < 3600 else f"0 */{seconds // 3600} * * *"
 
 
-def render(cluster: Cluster) -> list[RenderedFile]:
-    settings = cluster.settings
+@cache
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped("templates")),
         undefined=jinja2.StrictUndefined,
@@ -62,6 +63,11 @@ def render(cluster: Cluster) -> list[RenderedFile]:
     )
     environment.filters |= {"shell": shlex.quote, "cron": cron_word, "schedule": schedule, "spell": spell}
     environment.filters |= {"unit": unit_word, "tmpfiles": tmpfiles_word}
+    return environment
+
+
+def render(cluster: Cluster) -> list[RenderedFile]:
+    settings, environment = cluster.settings, _templates()
     epilog_seconds = RENAME_SECONDS + settings.cleanup.epilog_timeout
     context = {
         "settings": settings,
