@@ -1,5 +1,7 @@
 """The three tiers: unit (any user), node (root) and cluster (the lab)."""
 
+import compileall
+import gc
 import os
 import shlex
 import shutil
@@ -11,7 +13,7 @@ from hypothesis import settings
 
 from harness import squashfuse
 from harness.once import built_once, keeping_builds
-from harness.product import install_product
+from harness.product import CHECKOUT, install_product
 from lab import features
 from lab.cluster import missing, pyxis_plugin
 
@@ -32,6 +34,14 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.add_cleanup((cleanup := ExitStack()).close)
         cleanup.enter_context(keeping_builds())
+        # Ordinary users and the lab's hosts write no bytecode, and would compile all of this at every start.
+        for directory in ("src", "tests/lab", "tests/harness"):
+            compileall.compile_dir(CHECKOUT / directory, quiet=2)
+
+
+def pytest_collection_finish():
+    """Spares every test, and every fork of this process, the search of what is loaded by now."""
+    gc.freeze()
 
 
 @pytest.hookimpl(optionalhook=True)

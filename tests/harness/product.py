@@ -99,10 +99,12 @@ def logged(lab, node, job, action):
 
 def start_job(lab, script, *options, **who):
     """Submit a job that runs the script and then waits for `finish_job`."""
-    waiting = "touch ready-$SLURM_JOB_ID\nuntil [ -e finish-$SLURM_JOB_ID ]; do sleep 0.05; done\n"
+    waiting = "touch ready-$SLURM_JOB_ID\nuntil [ -e finish-$SLURM_JOB_ID ]; do sleep 0.1; done\n"
     job = lab.sbatch(f"set -e\n{script}\n{waiting}", *options, **who)
+    ready = lab.shared / f"ready-{job}"
     lab.until(
-        lambda: (lab.shared / f"ready-{job}").exists() or lab.state(job) == "FAILED", f"job {job} to start"
+        lambda: ready.exists() or (not lab.has_steps(job) and lab.state(job) == "FAILED"),
+        f"job {job} to start",
     )
     assert lab.state(job) == "RUNNING", lab.output(job)
     return job

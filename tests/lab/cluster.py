@@ -23,6 +23,8 @@ __all__ = ["Lab", "missing", "pyxis_plugin"]
 T = TypeVar("T")
 
 POLL_SECONDS = 0.05
+# Running a command twenty times a second takes a quarter of a core, so such a wait slows down to this.
+SLOWEST_POLL_SECONDS = 0.5
 FINAL_STATES = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
@@ -52,6 +54,7 @@ class Lab:
         self.pyxis = pyxis_plugin() is not None
         self.enroot_conf = installed.enroot_conf()
         self._services: dict[str, Daemon] = {}
+        self._commands_run = 0
         self._first_settings = (slurm_conf, plugstack)
 
     def __enter__(self) -> "Lab":
@@ -86,6 +89,7 @@ class Lab:
         **streams: object,
     ) -> subprocess.Popen:
         """Start a command. Its output goes to pipes unless `stdout` and `stderr` say otherwise."""
+        self._commands_run += 1
         return self._hosts[node].popen(argv, user or ROOT, cwd or self.shared, env, **streams)
 
     def run(
@@ -114,13 +118,15 @@ class Lab:
 
     def until(self, predicate: Callable[[], T], what: str, timeout: float = 60) -> T:
         """Poll until `predicate` returns something true, and return that."""
-        deadline = time.monotonic() + timeout
+        deadline, pause, commands_run = time.monotonic() + timeout, POLL_SECONDS, self._commands_run
         while not (result := predicate()):
             if crashed := [daemon.name for daemon in self._daemons if daemon.crashed()]:
                 raise RuntimeError(f"{', '.join(crashed)} died during the wait for {what}\n{self._tails()}")
             if time.monotonic() > deadline:
                 raise TimeoutError(f"waited {timeout} s for {what}\n{self._tails()}")
-            time.sleep(POLL_SECONDS)
+            if self._commands_run > commands_run:
+                pause = min(2 * pause, SLOWEST_POLL_SECONDS)
+            time.sleep(pause)
         return result
 
     def syslog(self, node: str | None) -> list[str]:
@@ -145,10 +151,18 @@ class Lab:
         states = self.run(["squeue", "-h", "--states=all", f"--jobs={job}", "-o", "%T"]).stdout.split()
         return min(states, key=lambda state: (state in FINAL_STATES, state == "COMPLETED"))
 
+    def has_steps(self, job: int | str) -> bool:
+        """Whether a slurmstepd of the job listens on some node. It is far cheaper to ask than `state`."""
+        listening = self._network_table("unix")
+        return any(f"/var/spool/slurm/{node}_{job}." in listening for node in self.nodes)
+
     def wait(self, job: int | str, timeout: float = 60) -> str:
         """Wait until the job and its epilogs have ended, and return its final state."""
-        self.until(lambda: self.state(job) in FINAL_STATES, f"job {job} to end", timeout)
-        return self.state(job)
+
+        def final_state() -> str | None:
+            return state if not self.has_steps(job) and (state := self.state(job)) in FINAL_STATES else None
+
+        return self.until(final_state, f"job {job} to end", timeout)
 
     def requeue(self, job: int) -> None:
         """Requeue a job, and return once its epilogs have ended and it may start again."""
@@ -259,7 +273,11 @@ class Lab:
 
     def _wait_for_port(self, port: int) -> None:
         # Slurm's own clients sleep for a second whenever they come too early.
-        self.until(lambda: self.run(["ss", "-Hltn", f"sport = :{port}"]).stdout, f"a listener on port {port}")
+        listener = re.compile(rf":{port:04X} 0+:0000 0A ")
+        self.until(lambda: listener.search(self._network_table("tcp")), f"a listener on port {port}")
+
+    def _network_table(self, name: str) -> str:
+        return Path(f"/proc/{self._hosts[None].pid}/net/{name}").read_text(errors="replace")
 
     def _tails(self) -> str:
         shown = [daemon for daemon in self._daemons if daemon not in self._mungeds or daemon.crashed()]

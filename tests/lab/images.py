@@ -38,6 +38,7 @@ def busybox_tree(path: Path) -> Path:
 def squash(tree: Path, image: Path, *options: str, all_root: bool = True) -> Path:
     """Pack `tree` as `image`. An image that is already there is overwritten in place."""
     owner = ["-all-root"] if all_root else []
+    options = options or ("-Xcompression-level", "1")  # the default level takes five times as long
     command = ["mksquashfs", str(tree), str(image), "-noappend", "-quiet", "-no-progress", *owner, *options]
     subprocess.run(command, check=True)
     image.chmod(0o644)
