@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +21,12 @@ from lab.users import ANA
 
 PATIENCE_SECONDS = 60
 AS_SYSTEMD = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
+WITH_LIMITS = """
+from enroot_lifecycle.cli.main import main
+from enroot_lifecycle.service import server, worker
+{}
+main()
+"""
 
 
 def until(predicate, what):
@@ -90,9 +96,13 @@ class Service:
             if self.process:
                 self.kill()
 
-    def start(self, listener=None):
-        """With `listener`, as systemd does."""
-        command = [*["sh", "-c", AS_SYSTEMD, "sh"] * bool(listener), self.program, "serve"]
+    def start(self, listener=None, **limits):
+        """With `listener`, as systemd does. `limits` replace constants of the service's modules."""
+        program = [self.program]
+        if limits:
+            changes = "".join(f"{name} = {value}\n" for name, value in limits.items())
+            program = [self.program.with_name("python"), "-c", WITH_LIMITS.format(changes)]
+        command = [*["sh", "-c", AS_SYSTEMD, "sh"] * bool(listener), *program, "serve"]
         self.process = self.site.spawn(*command, stdin=listener, stdout=None, start_new_session=True)
         if not listener:
             until(self._listens, "the service")
@@ -114,14 +124,21 @@ class Service:
         return list(filter(_lives, psutil.Process(self.process.pid).children(recursive)))
 
     def settle(self):
-        until(lambda: not self.workers(), "the service's work to end")
+        until(self._is_idle, "the service's work to end")
+
+    def _is_idle(self):
+        """It sleeps only when no work waits to be started."""
+        server = psutil.Process(self.process.pid)
+        return not server.children() and server.status() == psutil.STATUS_SLEEPING and not server.children()
 
     def connect(self, user=ANA):
         return self._cleanup.enter_context(closing(Caller(user)))
 
     def call(self, *request, user=ANA, fd=None):
         caller = self.connect(user)
-        caller.send(VERSION, *request, fd=fd)
+        # A refusal may have come first.
+        with suppress(BrokenPipeError):
+            caller.send(VERSION, *request, fd=fd)
         return caller
 
     def create(self, job, name, image, user=ANA, flags=os.O_RDONLY):

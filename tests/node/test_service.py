@@ -10,13 +10,13 @@ import pytest
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.provision.wire import HEADER, MAX_BYTES, VERSION, WORKING, Garbled, pack
-from enroot_lifecycle.service.server import AT_ONCE, BURST
 from harness.service import Service, until
 from harness.site import run
 from lab.images import squash
 from lab.users import ANA, BEN
 
 JOB, BENS_JOB = 77, 88
+AT_ONCE, BURST = 8, 20
 STEP, BENS_STEP = "pyxis_77.0", "pyxis_88.0"
 
 
@@ -86,7 +86,8 @@ def test_an_oversized_request_is_refused_before_its_body_comes(service):
     assert f"longer than {MAX_BYTES} bytes" in caller.refusal()
 
 
-def test_past_the_limits_of_number_and_rate_one_user_is_refused_and_no_other(service, image):
+def test_past_the_limits_of_number_and_rate_one_user_is_refused_and_no_other(stopped, image):
+    (service := stopped).start(**{"server.AT_ONCE": AT_ONCE, "server.BURST": BURST, "server.PER_SECOND": 1})
     service.settle()
     waiting = [service.create(JOB, STEP, image) for _ in range(AT_ONCE)]
 
@@ -101,7 +102,7 @@ def test_past_the_limits_of_number_and_rate_one_user_is_refused_and_no_other(ser
     for caller in waiting:
         caller.close()
     service.settle()
-    assert service.call("ping").answer()[0] == "ok"
+    until(lambda: service.call("ping").answer()[0] == "ok", "the allowance to grow again")
 
 
 def test_callers_that_stop_at_any_message_delay_nobody(site, service, image):
@@ -119,7 +120,7 @@ def test_callers_that_stop_at_any_message_delay_nobody(site, service, image):
     assert undecided.answer()[0] == "ok"
     for caller in (silent, halting):
         with pytest.raises(Garbled, match="closed"):
-            caller.receive()
+            caller.answer()
     for caller in (unlinked, undecided):
         caller.close()
     end_jobs(service)

@@ -21,6 +21,9 @@ class Amount(Value):
     def __bool__(self) -> bool:
         return self.size > 0 or self.inodes > 0
 
+    def plus(self, other: Amount) -> Amount:
+        return Amount(size=self.size + other.size, inodes=self.inodes + other.inodes)
+
     def minus(self, other: Amount) -> Amount:
         return Amount(size=max(0, self.size - other.size), inodes=max(0, self.inodes - other.inodes))
 
@@ -45,13 +48,29 @@ class Space(Value):
         return self.used_inodes + self.free_inodes
 
 
-def lacking(space: Space, wanted: Amount) -> Amount:
-    """What is missing for a write that must leave the running jobs 5% of the disk, up to 10 GiB."""
-    spare = Amount(
-        size=space.free - min(space.capacity // 20, 10 << 30),
-        inodes=space.free_inodes - min(space.inode_capacity // 20, 100_000),
+class Reserve(Value):
+    """A part of a disk, up to a size and a number of inodes."""
+
+    percent: int
+    size: int
+    inodes: int
+
+
+# What work outside a job must leave to the running jobs.
+FOR_JOBS = Reserve(percent=5, size=10 << 30, inodes=100_000)
+
+
+def beyond(space: Space, reserve: Reserve) -> Amount:
+    """What is free besides the reserve. It is negative once that is touched."""
+    return Amount(
+        size=space.free - min(space.capacity * reserve.percent // 100, reserve.size),
+        inodes=space.free_inodes - min(space.inode_capacity * reserve.percent // 100, reserve.inodes),
     )
-    missing = wanted.minus(spare)
+
+
+def lacking(space: Space, wanted: Amount, reserve: Reserve = FOR_JOBS) -> Amount:
+    """What is missing for a write that must leave the reserve."""
+    missing = wanted.minus(beyond(space, reserve))
     return Amount(
         size=missing.size * bool(space.capacity), inodes=missing.inodes * bool(space.inode_capacity)
     )

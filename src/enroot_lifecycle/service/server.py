@@ -10,15 +10,16 @@ import gc
 import importlib
 import os
 import select
+import signal
 import socket
 import struct
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from enroot_lifecycle.cleanup import disk_watch
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import files, syscalls
@@ -28,6 +29,7 @@ from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.provision.wire import pack
 from enroot_lifecycle.service import release, watcher
 from enroot_lifecycle.service.worker import Worker
+from enroot_lifecycle.service.workers import Task, Workers
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import named
@@ -35,12 +37,19 @@ from enroot_lifecycle.store.layout import Store
 
 # For each user but root.
 AT_ONCE, PER_SECOND, BURST = 256, 100, 1000
+# Requests under way, of all users but root.
+ON_THE_NODE = 512
 RESCAN_SECONDS = 60
+ROUND_SECONDS = 1
+# A worker keeps to precreate.timeout, and then tidies up. Past this much more it is stuck, and is killed.
+GRACE_SECONDS = 300
+NICENESS = -20
 SO_PEERGROUPS = 59
 SYSTEMDS_SOCKET = 3
 # Otherwise loaded on first use: by every worker, and after an upgrade from another release.
 PRELOADED = (
     "cleanup.act",
+    "cleanup.pressure",
     "images.extract",
     "images.fetch",
     "linux.processes",
@@ -73,38 +82,67 @@ class Server:
     ) -> None:
         """`check` raises if containers that were made by these settings would be of no use."""
         self.listener, self.load, self.check = listener, load, check
-        self.watcher, self.journal = watcher.Watcher(), Journal("service")
-        self.workers: dict[int, int] = {}  # each one's user, by pid
-        self.menders: dict[int, int] = {}
+        self.watcher, self.journal, self.workers = watcher.Watcher(), Journal("service"), Workers(self._fork)
+        self.settings = Settings()
+        self.node: Node | None = None
+        self.stores: list[Store] = []
         self.allowances: dict[int, tuple[float, float]] = {}  # how many requests were left, and when
-        self.next_scan, self.cluster_version = Deadline(0), (0, 0)
+        self.next_scan, self.next_round, self.cluster_version = Deadline(0), Deadline(0), (0, 0)
+        self.niceness = os.getpriority(os.PRIO_PROCESS, 0)
+        self.child_ended, self.wake_up = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self) -> NoReturn:
+        # This process does little, and every caller takes its silence for death.
+        with suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, 0, NICENESS)
         for module in PRELOADED:
             importlib.import_module(f"enroot_lifecycle.{module}")
         os.umask(0o022)
         os.chdir("/")
         self.listener.setblocking(False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self.wake_up, warn_on_full_buffer=False)
         # The collector would write to every page that a worker shares with us.
         gc.freeze()
         while True:
-            waited_on = [self.listener.fileno(), self.watcher.inotify.fd]
-            self._scan_if_due()
-            ready = select.select(waited_on, [], [], 0.02 if self.menders else 1)[0]
-            self._reap()
             try:
-                if self.watcher.inotify.fd in ready:
-                    self.watcher.on_change()
-                self._start_menders()
-                self._start_releases()
-                if self.listener.fileno() in ready:
-                    self._scan_if_due()
-                    self._accept()
-            except BlockingIOError:
-                continue
+                self._turn()
             except OSError as error:
                 self.journal.fail(0, None, "failed", "the service", error)
                 time.sleep(0.1)
+
+    def _turn(self) -> None:
+        """It starts one process at most, so that no burst of calls holds up the signs of life."""
+        self._scan_if_due()
+        waited_on = [self.listener.fileno(), self.watcher.inotify.fd, self.child_ended]
+        ready = select.select(waited_on, [], [], 0 if self.workers.waiting else self.next_round.left())[0]
+        if self.child_ended in ready:
+            os.read(self.child_ended, 4096)
+        self.workers.reap()
+        if not self.next_round.left():
+            self.next_round = Deadline(ROUND_SECONDS)
+            for task in self.workers.look_after():
+                self.journal.log(task.uid, None, "failed", f"a {task.kind}", "it was ended at its deadline")
+            if self.node and disk_watch.is_missed(self.node, self.stores):
+                self._start(0, partial(disk_watch.start, self.node), "disk watch")
+        with suppress(BlockingIOError):
+            if self.watcher.inotify.fd in ready:
+                self.watcher.on_change()
+        self._start_menders()
+        self._start_releases()
+        if self.listener.fileno() in ready:
+            self._scan_if_due()
+            with suppress(BlockingIOError):
+                for _ in range(AT_ONCE):
+                    self._accept()
+        if self.workers.waiting:
+            self.workers.start_one()
+
+    def _start(
+        self, uid: int, work: Callable[[], None], kind: str, connection: socket.socket | None = None
+    ) -> None:
+        deadline = Deadline(self.settings.precreate.timeout + GRACE_SECONDS)
+        self.workers.waiting.append(Task(uid, work, deadline, kind, connection))
 
     def _scan_if_due(self) -> None:
         try:
@@ -122,34 +160,33 @@ class Server:
         with suppress(OSError, Failure):
             # The last good ones, since links must be mended whatever happens to the cluster file.
             self.settings = self.load()
-            node = Node(self.settings, Journal("service"))
+            node = Node(self.settings, self.journal)
             with suppress(OSError, Failure):
                 Store.make(node.settings.paths, node.state)
             stores = Store.find_all(node.settings.paths, node.state.mounts, node.state)
+            self.node, self.stores = node, stores
             self.watcher.look_at_all(stores)
             for uid in {uid for store in stores for uid in store.users() if first}:
-                self.workers[self._fork(partial(named.revive, node, uid, Deadline(RESCAN_SECONDS)))] = 0
+                self._start(0, partial(named.revive, node, uid, Deadline(RESCAN_SECONDS)), "remounting")
 
     def _accept(self) -> None:
-        with self.listener.accept()[0] as connection:
-            _, uid, gid = struct.unpack(
-                "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
-            if refusal := self._over_limit(uid):
-                with suppress(OSError):
-                    connection.send(pack("no", refusal), socket.MSG_DONTWAIT)
-                return
+        connection = self.listener.accept()[0]
+        _, uid, gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if refusal := self._over_limit(uid):
+            with connection, suppress(OSError):
+                connection.send(pack("no", refusal), socket.MSG_DONTWAIT)
+            return
 
-            def serve() -> None:
-                groups = None
-                # With too many groups for this call, they are looked up.
-                with suppress(OSError):
-                    groups = tuple(
-                        memoryview(connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)).cast("I")
-                    )
-                Worker(connection, Account(uid=uid, gid=gid, groups=groups)).serve(self._checked_settings)
+        def serve() -> None:
+            groups = None
+            # With too many groups for this call, they are looked up.
+            with suppress(OSError):
+                groups = tuple(
+                    memoryview(connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)).cast("I")
+                )
+            Worker(connection, Account(uid=uid, gid=gid, groups=groups)).serve(self._checked_settings)
 
-            self.workers[self._fork(serve)] = uid
+        self._start(uid, serve, "request", connection)
 
     def _checked_settings(self) -> Settings:
         self.check(settings := self.load())
@@ -163,16 +200,17 @@ class Server:
         self.allowances[uid] = (max(0, left - 1), time.monotonic())
         if left < 1:
             return f"uid {uid} makes more than {PER_SECOND} requests a second"
-        if Counter(self.workers.values())[uid] >= AT_ONCE:
-            return f"uid {uid} has {AT_ONCE} requests under way"
+        users = [task.uid for task in self.workers.tasks() if task.uid]
+        # Nobody gets more than they leave, so no few users can take all the places.
+        if (theirs := users.count(uid)) >= min(AT_ONCE, ON_THE_NODE - len(users)):
+            return f"uid {uid} has {theirs} requests under way, and the node {len(users)}"
         return None
 
     def _start_menders(self) -> None:
         """One for each user at a time, since a user can stop theirs."""
-        for uid in self.watcher.to_mend.keys() - set(self.menders.values()):
-            paths = self.watcher.to_mend[uid]
-            self.menders[self._fork(partial(self._mend, uid, paths))] = uid
-            del self.watcher.to_mend[uid]
+        mending = {task.uid for task in self.workers.tasks() if task.kind == "mending"}
+        for uid in self.watcher.to_mend.keys() - mending:
+            self._start(uid, partial(self._mend, uid, self.watcher.to_mend.pop(uid)), "mending")
 
     def _mend(self, uid: int, paths: set[str]) -> None:
         node = Node(self.settings, Journal("service"))
@@ -185,7 +223,7 @@ class Server:
         """Each overlay is released once, so the limits on making them bound this work too."""
         while self.watcher.to_release:
             uid, path = self.watcher.to_release.pop()
-            self.workers[self._fork(partial(self._release, uid, path))] = uid
+            self._start(uid, partial(self._release, uid, path), "removal")
 
     def _release(self, uid: int, path: str) -> None:
         node = Node(self.settings, Journal("service"))
@@ -195,20 +233,18 @@ class Server:
             node.journal.fail(uid, None, "failed", path, error)
         node.journal.save_counts()
 
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
-            while pid := os.waitpid(-1, os.WNOHANG)[0]:
-                self.workers.pop(pid, None)
-                self.menders.pop(pid, None)
-
     def _fork(self, work: Callable[[], None]) -> int:
         parent = os.getpid()
         if pid := os.fork():
             return pid
         try:
             syscalls.die_with_parent(parent)
+            os.setpriority(os.PRIO_PROCESS, 0, self.niceness)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self.listener.close()
-            os.close(self.watcher.inotify.fd)
+            for fd in (self.watcher.inotify.fd, self.child_ended, self.wake_up):
+                os.close(fd)
             work()
         finally:
             os._exit(0)
