@@ -140,7 +140,12 @@ class NodePlanner:
                 )
             )
             if need := space.excess(disk.space, settings.cleanup):
-                chosen, shortfall = self._relieve(disk, need, [decisions[d.item.path] for d in here])
+                # An overlay and its container's name may lie on different disks, and go only together.
+                below = {d.item.target for d in here if d.item.kind == "overlay"}
+                relevant = [
+                    d for d in decisions.values() if d.item.device == device or d.item.target in below
+                ]
+                chosen, shortfall = self._relieve(disk, need, relevant, budget)
                 add(chosen)
                 shortfalls |= {disk.point: shortfall} if shortfall else {}
         # Maps are dear to read, and matter only to what would go.
@@ -150,7 +155,9 @@ class NodePlanner:
             return self.plan(slurm, enforcing)
         return NodePlan(situation, plans, list(decisions.values()), shortfalls)
 
-    def _relieve(self, disk: Disk, need: Amount, decisions: list[Decision]) -> tuple[list[Decision], Amount]:
+    def _relieve(
+        self, disk: Disk, need: Amount, decisions: list[Decision], budget: int
+    ) -> tuple[list[Decision], Amount]:
         stuck = self.node.state.note("held").get("failed", [])
 
         def amount_of(item: Item) -> Amount:
@@ -161,9 +168,11 @@ class NodePlanner:
                 inodes=self.size_of(item, inodes=True) if need.inodes else 0,
             )
 
-        high = self.node.settings.cleanup.high_watermark
-        reason = f"{disk.point} is over {high:.0%} full{'' if need.size else ' in inodes'}"
-        return space.make_room(decisions, need, reason, amount_of)
+        rules = self.node.settings.cleanup
+        reason = f"{disk.point} is over {rules.high_watermark:.0%} full{'' if need.size else ' in inodes'}"
+        bearable = need.minus(space.excess(disk.space, rules.replace(low_watermark=rules.high_watermark)))
+        over_share = entry_policy.over_share(decisions, budget)
+        return space.make_room(decisions, need, reason, amount_of, bearable, over_share)
 
     def size_of(self, item: Item, inodes: bool = False) -> int:
         if (known := item.inodes if inodes else item.size) is not None:

@@ -48,7 +48,25 @@ def judge(
         alone = situation if len(item.users) == 1 else situation.replace(deleted_owner=None)
         return by_age(kept, settings.store.idle_after, alone)
 
-    return [guard(decide(item), settings, situation) for item in entries]
+    # An idle entry is only a cache, so cleanup.min_age does not hold it when its room is needed.
+    return [
+        guard(decision, settings, situation.replace(slurm=None) if decision.spare else situation)
+        for decision in map(decide, entries)
+    ]
+
+
+def share_of(budget: int, users: Collection[int]) -> int:
+    return budget // max(1, len(users))
+
+
+def over_share(decisions: Sequence[Decision], budget: int) -> set[int]:
+    """The users whose overlays stand on more than their share of the budget."""
+    sizes = {d.item.image: d.item.size or 0 for d in decisions if d.item.kind == "image"}
+    overlays = (d.item for d in decisions if d.item.kind == "overlay" and not d.remove)
+    pinned: Counter[int] = Counter()
+    for uid, entry in {(overlay.uid, overlay.image) for overlay in overlays if overlay.image in sizes}:
+        pinned[uid] += sizes[entry]
+    return {uid for uid, held in pinned.items() if held > share_of(budget, pinned)}
 
 
 def with_shares(decisions: Sequence[Decision], budget: int, newcomer: Item | None = None) -> list[Decision]:
@@ -61,7 +79,7 @@ def with_shares(decisions: Sequence[Decision], budget: int, newcomer: Item | Non
     users = {uid for decision in staying for uid in decision.item.users}
     covered = set()
     for uid in users:
-        left = budget // len(users)
+        left = share_of(budget, users)
         theirs = (decision for decision in staying if uid in decision.item.users)
         for decision in sorted(theirs, key=lambda d: (d.spare, -d.item.users[uid])):
             if (left := left - (decision.item.size or 0)) >= 0:
