@@ -10,8 +10,9 @@ PACKAGES := acl bindfs busybox-static cron docker-registry e2fsprogs iproute2 ma
 
 .PHONY: test test-vm lint demo bench soak packages setup
 
+# Without bytecode, each worker would compile pytest's plugins for itself.
 test: lint
-	$(BIN)/pytest --numprocesses=$(WORKERS) $(TESTS)
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses=$(WORKERS) $(TESTS)
 
 test-vm: setup
 	@tests/install-packages kmod mmdebstrap qemu-system-x86

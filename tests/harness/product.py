@@ -7,6 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from enroot_lifecycle.admin.render.tree import RenderedFile, write_tree
 from lab import installed
 
 WRAPPER_DIRECTORY = "/usr/libexec/enroot-lifecycle/bin"
@@ -14,13 +15,18 @@ PUBLIC_WRAPPER = "/usr/local/bin/enroot"
 CHECKOUT = Path(__file__).resolve().parents[2]
 # Ordinary users must be able to run it, and the lab's nodes to see it.
 SYSTEM_PYTHON = "/usr/bin/python3"
+# Most labs get one of a few cluster files, and rendering takes half as long as starting the lab.
+_RENDERED = {}
 
 
 def install_product(venv, *more):
     subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
     result = subprocess.run(
-        [*pip, "install", "--quiet", CHECKOUT, *more], capture_output=True, text=True, umask=0o022
+        [*pip, "install", "--quiet", "--disable-pip-version-check", CHECKOUT, *more],
+        capture_output=True,
+        text=True,
+        umask=0o022,
     )
     assert result.returncode == 0, result.stderr
 
@@ -51,9 +57,21 @@ def toml(sections):
 
 def deploy(lab, product, **sections):
     """Render the hooks in the lab and put them in place."""
-    lab.path(None, "/run/cluster.toml").write_text(toml(sections))
-    lab.run([product / "enroot-lifecycle", "render", "--cluster", "/run/cluster.toml", "--out", "/"])
+    key = (product, toml(sections))
+    if key not in _RENDERED:
+        _RENDERED[key] = _render(lab, *key)
+    write_tree(_RENDERED[key], lab.path(None, "/"))
     lab.run(["ln", "-sf", product / "enroot-lifecycle", "/usr/local/bin/"])
+
+
+def _render(lab, product, text):
+    lab.path(None, "/run/cluster.toml").write_text(text)
+    command = [product / "enroot-lifecycle", "render", "--cluster", "/run/cluster.toml", "--out", "/run/out"]
+    files = {path: lab.path(None, path) for path in lab.run(command).stdout.splitlines()}
+    return [
+        RenderedFile(path.removeprefix("/run/out"), file.read_text(), file.stat().st_mode & 0o777)
+        for path, file in files.items()
+    ]
 
 
 def serve(lab, product, **sections):
