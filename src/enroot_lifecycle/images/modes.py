@@ -18,7 +18,8 @@ UMASK = 0o022
 WRITABLE_DEPTH = 15
 # Where the superblock says that the table of extended attributes lies, and what it says if there is none.
 XATTRS_AT, NO_XATTRS = 56, b"\xff" * 8
-MOST_BYTES_OF_NAMES = 16 << 20
+# About 100,000 files. To correct more would outlast a container's wait.
+MOST_BYTES_OF_NAMES = 2 << 20
 
 
 class Survey(Value):

@@ -27,7 +27,7 @@ from enroot_lifecycle.store.layout import LAZY, TOP, TRUSTED, image_lock, mendin
 from enroot_lifecycle.store.source import OPEN_SECONDS
 
 # Each container pays for each mode that it corrects. Beyond this many, the store is the faster way.
-MANY_MODES = 2000
+MANY_MODES = 1000
 IDLE_SECONDS = 3600
 REMEMBERED = 256
 SURVEY = "modes."
@@ -61,7 +61,14 @@ class Mounted:
         ):
             return False
         trusted.require_one_owner(self.image)
-        return not (self.stock.has_entry() and self._recall_survey().get("count", 0) > MANY_MODES)
+        if self.stock.has_entry() and self._recall_survey().get("count", 0) > MANY_MODES:
+            return False
+        self._require_mountable()
+        return True
+
+    def _require_mountable(self) -> None:
+        if self.survey.obstacle:
+            raise Failure(self.survey.obstacle)
 
     @cached_property
     def survey(self) -> modes.Survey:
@@ -104,8 +111,7 @@ class Mounted:
     def mount(self, way: str, path: str) -> None:
         """Mount the overlay, on its image."""
         image, account, state = self.image, self.account, self.node.state
-        if self.survey.obstacle:
-            raise Failure(self.survey.obstacle)
+        self._require_mountable()
 
         def mount_overlay() -> None:
             if way == TRUSTED:
