@@ -1,11 +1,10 @@
 """A healthy node as a tree of files, for the commands that take --root."""
 
 import json
-import subprocess
-import sys
 
 from enroot_lifecycle.admin.render import tree
 from enroot_lifecycle.config import file
+from harness import commands
 
 SLURM = "/etc/slurm/slurm.conf"
 ENROOT = "/etc/enroot/enroot.conf"
@@ -28,8 +27,7 @@ FILES = {
 
 
 def run(*arguments):
-    command = [sys.executable, "-m", "enroot_lifecycle", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    result = commands.run(*arguments)
     assert "Traceback" not in result.stderr
     return result
 

@@ -3,12 +3,22 @@ from contextlib import closing
 
 import pytest
 
+from harness import commands
 from harness.controller import Controller
-from harness.site import Site, run, snapshot
+from harness.site import PATH, Site, run, snapshot
 from lab import linux, sandbox
 from lab.images import busybox_tree, squash
 from lab.syslog import Syslog
 from lab.users import ANA
+
+
+class QuickSite(Site):
+    """Not for the benchmarks, where a command's start counts."""
+
+    def cli(self, *arguments, check=True):
+        result = commands.run(*arguments, "--cluster", self.cluster, env={"PATH": PATH}, cwd="/")
+        assert not (check and result.returncode), result
+        return result
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,7 +47,7 @@ def syslog():
 
 @pytest.fixture
 def site(controller):
-    with closing(Site(controller.squeue)) as made:
+    with closing(QuickSite(controller.squeue)) as made:
         yield made
         bugs = [
             line
