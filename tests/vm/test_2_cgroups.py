@@ -1,5 +1,7 @@
 """Slurm's cgroups and job namespaces, and our own confinement on cgroup v2."""
 
+import json
+
 import pytest
 
 from lab.users import ANA, BEN
@@ -13,7 +15,9 @@ UNSQUASHFS = f"""\
 case $* in *-dest*) read -r then <{WORK}/gate; $then || exit ;; esac
 exec /usr/bin/unsquashfs "$@"
 """
-GROUP = "/sys/fs/cgroup/enroot-lifecycle.work.*"
+SERVICE = "/sys/fs/cgroup/system.slice/enroot-lifecycle.service"
+SCOPE = "/sys/fs/cgroup/system.slice/enroot-lifecycle-work.scope"
+UNPACKING = "pgrep -f 'unsquashfs .*-des[t]'"
 
 
 @pytest.fixture
@@ -24,16 +28,23 @@ def gate(guest):
     guest.run(f"rm /usr/local/bin/unsquashfs {WORK}/gate")
 
 
+def group_of(guest, pid):
+    return "/sys/fs/cgroup" + guest.out(f"cut -d: -f3 /proc/{pid}/cgroup")
+
+
+def limits_of(guest, group):
+    return guest.out(f"cd {group}; cat cpu.max memory.max memory.swap.max pids.max").splitlines()
+
+
 def test_an_unpacking_is_confined_whatever_systemd_reloads(guest, gate):
     guest.configure(precreate={"cpus": 2, "memory": "64M"})
     with guest.job(f"--comment=enroot:main={guest.new_image()}") as job:
-        guest.wait_for("pgrep -f 'unsquashfs .*-des[t]'")
-        pid = guest.out("pgrep -f 'unsquashfs .*-des[t]'")
+        guest.wait_for(UNPACKING)
+        pid = guest.out(UNPACKING)
         guest.run("systemctl daemon-reload; systemd-run --wait --property=CPUQuota=50% true")
-        group = "/sys/fs/cgroup" + guest.out(f"cut -d: -f3 /proc/{pid}/cgroup")
-        limits = guest.out(f"cd {group}; cat cpu.max memory.max memory.swap.max pids.max").splitlines()
-        assert limits == ["200000 100000", str(64 << 20), "0", "4096"]
-        assert group.startswith(GROUP[:-1])
+        group = group_of(guest, pid)
+        assert limits_of(guest, group) == ["200000 100000", str(64 << 20), "0", "4096"]
+        assert group.startswith(f"{SERVICE}/enroot-lifecycle.work.")
         assert not guest.succeeds(f"test -e /proc/{pid}/root/dev/vda")
         assert len(guest.out(f"grep NSpid /proc/{pid}/status").split()) == 3
 
@@ -43,6 +54,66 @@ def test_an_unpacking_is_confined_whatever_systemd_reloads(guest, gate):
         assert "ran out of memory" in refused["reason"] and "precreate.memory" in refused["hint"]
         assert not guest.succeeds(f"test -e {group}")
     assert guest.property("enroot-lifecycle", "ActiveState") == "active"
+
+
+def test_work_outside_the_service_is_confined_in_a_scope_that_systemd_delegates(guest, gate):
+    guest.configure(precreate={"cpus": 2, "memory": "64M"})
+    guest.run("systemctl stop enroot-lifecycle-work.scope", check=False)
+    guest.run(f"enroot-lifecycle warm {guest.new_image()} </dev/null &>{WORK}/warmed &")
+    guest.wait_for(UNPACKING)
+    guest.run("systemctl daemon-reload")
+    group = group_of(guest, guest.out(UNPACKING))
+    assert group.startswith(f"{SCOPE}/enroot-lifecycle.work.")
+    assert limits_of(guest, group) == ["200000 100000", str(64 << 20), "0", "4096"]
+    assert guest.property("enroot-lifecycle-work.scope", "Delegate") == "yes"
+    guest.run(f"echo true >{gate}")
+    guest.wait_for("! pgrep -f 'enroot-lifecycle war[m]'")
+    assert not guest.succeeds(f"test -e {group} || ls -d /sys/fs/cgroup/enroot-lifecycle*")
+
+
+@pytest.mark.lazy
+def test_a_reader_keeps_its_limits_and_no_leftover_process_stops_a_restart(guest):
+    guest.configure(precreate={"first_use": "lazy", "cpus": 2, "memory": "64M"})
+    with guest.job_on(guest.new_image()) as job:
+        group = group_of(guest, guest.out("pgrep squashfuse_ll"))
+        limits = limits_of(guest, group)
+        assert group.startswith(SCOPE) and limits[0] == "200000 100000"
+        stray = guest.out(f"sleep inf </dev/null &>/dev/null & echo $! | tee {SERVICE}/main/cgroup.procs")
+        guest.run(f"echo +memory >{SERVICE}/cgroup.subtree_control; systemctl restart enroot-lifecycle")
+        guest.wait_for(
+            f"grep -qx {stray} {SERVICE}/main/cgroup.procs && sed 1d {SERVICE}/main/cgroup.procs | grep ."
+        )
+        guest.run(f"kill {stray}; echo 2 >/proc/sys/vm/drop_caches")
+        assert guest.property("enroot-lifecycle", "NRestarts") == "0"
+        assert job.out(f"cat {job.container()}/etc/environment") == "PATH=/bin"
+        assert limits_of(guest, group) == limits
+
+
+@pytest.mark.parametrize(
+    ("enabled", "lacking"),
+    [("+cpu +memory +pids", ""), ("+memory +pids", "cpu cgroup")],
+    ids=["all", "no cpu"],
+)
+def test_without_systemd_each_controller_serves_by_itself(guest, enabled, lacking):
+    """As in a pod: a group that another has made, and no systemd in sight."""
+    pod = guest.out(
+        "systemd-run --quiet --unit=pod --collect --property=Delegate=yes sleep inf\n"
+        "cd /sys/fs/cgroup/system.slice/pod.service; mkdir -p init pod/container\n"
+        "until grep -q . cgroup.procs; do :; done; cat cgroup.procs >init/cgroup.procs\n"
+        f"echo {enabled} >cgroup.subtree_control; echo $PWD/pod"
+    )
+    inside = (
+        f"echo 0 >{pod}/container/cgroup.procs; mount -t tmpfs none /run/systemd; "
+        "enroot-lifecycle doctor --json"
+    )
+    findings = json.loads(guest.run(["unshare", "--mount", "sh", "-c", inside], check=False).stdout)[
+        "findings"
+    ]
+    controllers = guest.out(f"cat {pod}/cgroup.subtree_control; systemctl stop pod")
+    said = [
+        each["message"].partition("gets no ")[2] for each in findings if each["id"] == "confinement-lacking"
+    ]
+    assert ("".join(said), controllers) == (lacking, enabled.replace("+", ""))
 
 
 @pytest.mark.pyxis

@@ -7,6 +7,7 @@ from enroot_lifecycle.cli import common
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.linux import cgroups
 from enroot_lifecycle.service import server
 
 
@@ -18,6 +19,7 @@ def serve() -> None:
     if any.
     """
     common.require_root("run the service")
+    cgroups.take_delegated_subtree()
     server.Server(
         server.listen(), lambda: common.load_settings(CLUSTER_FILE), _require_enroots_data_path
     ).run()

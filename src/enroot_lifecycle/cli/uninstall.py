@@ -10,6 +10,7 @@ from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.cli.install import advise, cluster_in, dry_run_option, follow, root_option
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import BadInput, Failure
+from enroot_lifecycle.linux import cgroups
 from enroot_lifecycle.provision import flatten
 
 
@@ -38,6 +39,8 @@ def uninstall(cluster: str, root: Path, dry_run: bool, purge: bool, name: str | 
         elif not changed:
             say("nothing to change")
     if not dry_run:
+        if live:
+            cgroups.release_scope()
         _list_remains(root, settings, purge)
 
 

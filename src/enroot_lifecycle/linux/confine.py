@@ -69,7 +69,7 @@ def confined(
 
 def start(become: Callable[[], None], limits: Limits, keep: Iterable[int]) -> int:
     """Start a confined process that outlives ours, and return its pid. `become` gives up root, and execs."""
-    groups = cgroups.Cgroups(limits.cpus, limits.memory)
+    groups = cgroups.Cgroups(limits.cpus, limits.memory, lasting=True)
     joined, joining = os.pipe()
     try:
         if (pid := _fork_as_init()) == 0:
