@@ -3,19 +3,24 @@
 import base64
 import json
 import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from enroot_lifecycle.images import delivery
+from enroot_lifecycle.images.unprivileged import UIDS
 from harness.product import finish_job, leftovers, logged, serve, start_job
 from harness.registry import REAL
-from lab import features
-from lab.users import ANA, BEN, CY
+from lab import features, installed
+from lab.users import ANA, BEN, CY, ROOT
 
 pytestmark = pytest.mark.pyxis
 
 CACHE = "/var/cache/enroot/user-1500/enroot-lifecycle-1500/v1"
 TOKEN = base64.b64encode(b"ana:s3cret").decode()
 SHOW = "srun --container-name=main_$SLURM_JOB_ID:no_exec cat /etc/release"
+REQUESTED = 'grep one "/var/lib/enroot/user-$(id -u)/pyxis_main_$SLURM_JOB_ID/etc/release"'
 
 
 @pytest.fixture
@@ -143,14 +148,64 @@ def test_a_time_out_in_the_prolog_leaves_nothing_running_or_partial(cluster, reg
     finish_job(cluster, job)
 
 
-def test_with_the_registry_down_a_cached_image_is_used(cluster, registry, push):
-    # Under enroot 3, only an image past this age makes us ask the registry.
-    cluster.deploy(images={"max_age": "0s"})
-    pull(cluster, image := push("one"))
-    registry.front.terminate()
-    registry.front.wait()
-    assert output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={image}") == "one\n"
-    assert "warning: the registry cannot be reached" in logged(cluster, "n1", 2, "made")[0]["reason"]
+@pytest.mark.pyxis("digest", "importer")
+@pytest.mark.parametrize("cache", ["own", "team", "site"])
+def test_in_an_outage_no_way_in_takes_an_old_image_unless_allowed(cluster, product, registry, push, cache):
+    rules = {
+        "own": {},
+        "team": {"cache": f"{cluster.shared}/team-$(id -g)"},
+        "site": {"shared": f"{cluster.shared}/site"},
+    }[cache]
+    others = {"pyxis": {"importer": True}, "store": {"budget": "50%"}}
+    serve(cluster, product, images=rules, **others)
+    image = push("one")
+    filled = (
+        share(cluster, image) if cache == "site" else pull(cluster, image, BEN if cache == "team" else ANA)
+    )
+    pinned = image.replace(":latest", f"@{delivery.digest_of(filled.stdout.strip())}")
+    push("two")
+    registry.fail(429)
+
+    def attempts(name):
+        """Side by side, since each that fails has waited for its retries."""
+        batch = ["srun", "-wn1", "--overlap", "--oversubscribe"]
+        commands = {
+            "importer": ([*batch, "/usr/libexec/enroot-lifecycle/importer", "get", f"docker://{name}"], ANA),
+            "wrapper": ([*batch, f"--container-image={name}", "grep", "one", "/etc/release"], ANA),
+            "request": ([*batch, f"--comment=enroot:main={name}", "sh", "-c", REQUESTED], ANA),
+            "pull": (["enroot-lifecycle", "pull", name], ANA),
+            "stage": (["enroot-lifecycle", "stage", name, "-wn1"], ANA),
+            "warm": (["enroot-lifecycle", "warm", name, "--user=ana"], ROOT),
+        }
+        with ThreadPoolExecutor(len(commands)) as pool:
+            ran = pool.map(
+                lambda each: cluster.run(each[0], "n1", each[1], check=False, timeout=180), commands.values()
+            )
+        return dict(zip(commands, ran, strict=True))
+
+    def failing(name):
+        return {way: ran.stderr for way, ran in attempts(name).items() if ran.returncode}
+
+    assert failing(pinned) == {}
+    refused = failing(image)
+    assert list(refused) == ["importer", "wrapper", "request", "pull", "stage", "warm"]
+    assert all("429" in refused[way] for way in ("importer", "wrapper", "pull", "warm"))
+    cluster.deploy(images=rules | {"stale_for": "1h"}, enroot={"wrapper": True}, **others)
+    tags = ["find", "/var/cache/enroot", cluster.shared, "-name", "tag.*", "-printf", "%T@\\n"]
+    latest = max(map(float, cluster.run(tags, "n1").stdout.split()))
+    assert failing(image) == {}
+    # Or `stage` could keep an old image in use for ever.
+    assert max(map(float, cluster.run(tags, "n1").stdout.split())) == pytest.approx(latest, abs=0.001)
+    assert any("its tag may have moved" in line for line in cluster.syslog("n1"))
+
+
+@pytest.mark.pyxis("digest")
+def test_after_a_redirect_the_last_digest_counts(cluster, registry, push):
+    image = push("one")
+    registry.fail("redirect")
+    file = pull(cluster, image).stdout
+    registry.fail(None)
+    assert (pull(cluster, image).stdout, bool(registry.requests("?moved"))) == (file, True)
 
 
 def test_the_users_credentials_are_used_and_never_logged(cluster, registry, push):
@@ -255,7 +310,7 @@ def test_a_login_node_pulls_from_a_registry_that_is_odd_or_unwell(cluster, regis
     assert ": imported" in (first := pulled()).stderr
     assert pulled().stdout == first.stdout != pulled("--refresh").stdout
     log_in(cluster)
-    cluster.deploy(images={"cache": f"{cluster.shared}/cache-$UID", "max_age": "0s"})
+    cluster.deploy(images={"cache": f"{cluster.shared}/cache-$UID", "max_age": "0s", "stale_for": "1h"})
     for status, cause in (
         (502, "is failing (502), so the cached"),
         (429, "limiting requests (429), so the cached"),
@@ -368,6 +423,35 @@ def test_a_private_image_is_shared_with_one_group_or_not_at_all(cluster, registr
     assert "refused access (401)" in pull(cluster, image, BEN, check=False).stderr
     log_in(cluster, BEN)
     assert pull(cluster, image, BEN).stdout.strip() == file
+
+
+@pytest.mark.pyxis("digest")
+def test_root_only_publishes_what_a_confined_account_has_fetched(cluster, registry, push):
+    cluster.deploy(images={"shared": f"{cluster.shared}/site"})
+    image, spies, seen = push("one"), cluster.shared / "spies", cluster.shared / "seen"
+    spies.mkdir()
+    seen.touch()
+    seen.chmod(0o666)
+    for tool in ("curl", "jq", "tar", "mksquashfs"):
+        facts = f"{tool} $(id -u) $(id -G) $(readlink /proc/self/ns/pid) ${{SECRET-unset}}"
+        (spies / tool).write_text(f'#!/bin/sh\necho "{facts}" >>{seen}\nexec {shutil.which(tool)} "$@"\n')
+        (spies / tool).chmod(0o755)
+    cluster.run(["mkdir", "-m700", "/tmp/closed"])
+    environment = {"PATH": f"{spies}:{installed.PATH}", "SECRET": "s3cret", "TMPDIR": "/tmp/closed"}
+    environment["ENROOT_CONFIG_PATH"] = "/tmp/closed"
+    credentials = "machine localhost login ana password $SECRET\n"
+    cluster.path(None, "/tmp/closed/.credentials").write_text(credentials)
+    registry.fail("login", TOKEN)
+    assert "--group" in share(cluster, image, env=environment, check=False).stderr
+    file = share(cluster, image, "--group=lab", env=environment).stdout.strip()
+    assert (os.stat(file).st_uid, os.stat(file).st_mode & 0o777) == (0, 0o640)
+    assert cluster.run(["unsquashfs", "-cat", file, "etc/release"], user=ANA).stdout == "one\n"
+    rows = [line.split() for line in seen.read_text().splitlines()]
+    ours = cluster.run(["readlink", "/proc/self/ns/pid"]).stdout.strip()
+    assert {row[0] for row in rows} == {"curl", "jq", "tar", "mksquashfs"}
+    for _, uid, groups, namespace, secret in rows:
+        assert (int(uid) in UIDS, groups, namespace != ours, secret) == (True, uid, True, "unset")
+    assert os.listdir(cluster.path(None, "/tmp")) == ["closed"]
 
 
 @pytest.mark.pyxis("digest")

@@ -198,10 +198,29 @@ def with_tool(lab, name, script):
     return {"PATH": f"{directory}:{installed.PATH}"}
 
 
+@pytest.mark.parametrize(
+    ("slurm", "choice"), [("22.05", "--jobid=$SLURM_JOB_ID"), ("25.11", "--het-group=0")]
+)
+def test_in_a_heterogeneous_job_only_the_nodes_that_lack_the_image_are_sent_it(lab, slurm, choice):
+    # As that release does, it takes --nodelist, and without it sends to the whole component.
+    newer = f"""\
+case $* in
+--nodelist=*\\ --version) ;;
+*\\ --nodelist=n[12]\\ *) exec {shutil.which("sbcast")} "$1" "$2" "$4" "$5" ;;
+*) exec {shutil.which("sbcast")} "${{1%.*}}" "$2" "$3" "$4" ;;
+esac
+"""
+    path = with_tool(lab, "sbcast", newer)["PATH"] if slurm == "25.11" else installed.PATH
+    image = lab.registry.push(new_tree(lab, slurm), f"app:het{slurm}")
+    parts = "#SBATCH -wn[1-2]\n#SBATCH hetjob\n#SBATCH -wn3"
+    job = lab.sbatch(f"{parts}\nPATH={path} enroot-lifecycle stage '{image}' {choice}")
+    assert lab.wait(job) == "COMPLETED" and "n[1-2]: ready: unpacked" in lab.output(job), lab.output(job)
+
+
 def test_a_failed_broadcast_and_ctrl_c_leave_nothing(lab):
     squash(new_tree(lab, "cut"), lab.path(None, "/tmp/cut.sqsh"))
     lab.path(None, "/tmp/part").write_text("hsqs")
-    half = f'{shutil.which("sbcast")} "$1" /tmp/part "$4"'
+    half = f'[ "$2" != --version ] || exit 1; {shutil.which("sbcast")} "$1" /tmp/part "$4"'
     failing = with_tool(lab, "sbcast", f"{half}; echo cut off >&2; exit 1")
     assert stage(lab, "/tmp/cut.sqsh", "-N2", status=1, env=failing) == [
         "n[1-2]: failed: sbcast failed: cut off"
@@ -248,7 +267,7 @@ def test_a_file_that_changes_on_its_way_is_not_kept(lab):
     squash(new_tree(lab, "moving"), lab.path(None, "/tmp/moving.sqsh"))
     lab.run(["chown", ANA.name, "/tmp/moving.sqsh"])
     before = held(lab)
-    changing = with_tool(lab, "sbcast", f'{shutil.which("sbcast")} "$@"; echo >>/tmp/moving.sqsh')
+    changing = with_tool(lab, "sbcast", f'{shutil.which("sbcast")} "$@" || exit; echo >>/tmp/moving.sqsh')
     lines = stage(lab, "/tmp/moving.sqsh", "-wn1", status=1, env=changing)
     assert (lines, held(lab)) == (["n1: failed: /tmp/moving.sqsh changed while it was sent"], before)
 

@@ -15,7 +15,12 @@ class Front(BaseHTTPRequestHandler):
             log.write(f"{self.command} {self.path} {self.headers.get('Authorization', '')}\n")
         fault, pattern, times = json.loads((DIRECTORY / "fault").read_text())
         hidden = "docker-content-digest" if fault == "no digest" else ""
-        if fault == "login":
+        if fault == "redirect":
+            if "manifests" in self.path and "?" not in self.path:
+                moved = {"Location": f"{self.path}?moved", "Docker-Content-Digest": f"sha256:{'0' * 64}"}
+                return self.answer(307, [*moved.items(), ("Content-Length", "0")], b"")
+            fault = None
+        elif fault == "login":
             fault = None if self.headers.get("Authorization") == f"Basic {pattern}" else 401
         elif fault == "after login":
             fault = pattern if self.headers.get("Authorization") else 401

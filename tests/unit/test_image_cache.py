@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -26,12 +27,16 @@ class Source:
 
     def __init__(self, log):
         self.log, self.release, self.has_digests, self.down = log, "1", True, False
+        self.long_ago = 0
         self.deadline, self.on_phase, self.midway = Deadline(30), lambda _: None, lambda: None
 
     def digest(self, uri, patient):
         if self.down and self.has_digests:
             raise PassingFault("down")
         return f"sha256:{(uri.encode().hex()[-40:] + self.release).zfill(64)}" if self.has_digests else None
+
+    def answered_at(self):
+        return time.time() - self.long_ago
 
     def for_the_site(self, anonymous):
         return self
@@ -84,13 +89,32 @@ def test_without_digests_an_image_is_kept_for_a_limited_time(get, source):
 
 
 @pytest.mark.parametrize("has_digests", [True, False])
-def test_with_the_registry_down_only_a_cached_image_can_be_had(get, source, has_digests):
-    source.has_digests = has_digests
+def test_with_the_registry_down_an_old_image_runs_only_as_long_as_the_site_allows(get, source, has_digests):
+    source.has_digests, source.long_ago = has_digests, 100
+    get()
+    source.release, source.down = "2", True
+    assert get(max_age=0, stale_for=1000) == "1"
+    for image, rules in (("r#a", {}), ("r#a", {"stale_for": 50}), ("r#b", {"stale_for": 1000})):
+        with pytest.raises(PassingFault):
+            get(image, max_age=0, **rules)
+
+
+def test_each_answer_renews_a_tag_and_a_clock_that_is_ahead_allows_nothing(get, source):
+    source.long_ago = 1000
+    get()
+    source.long_ago = -100
     get()
     source.down = True
-    assert get(max_age=0) == "1"
+    assert get(stale_for=50) == "1"
     with pytest.raises(PassingFault):
-        get("r#b")
+        get()
+
+
+def test_a_digest_needs_no_registry(get, source):
+    pinned = f"r#a@{source.digest('docker://r#a:latest', True)}"
+    get()
+    source.down = True
+    assert get(pinned) == "1"
 
 
 def test_the_budget_drops_the_least_recently_used_and_none_in_use(get, source, tmp_path):
@@ -175,7 +199,7 @@ def test_an_outage_that_defeats_the_importer_ends_every_wait(get, source, tmp_pa
 
     def task(job):
         try:
-            results.put(get(job=job, holder=str(job)))
+            results.put(get(job=job, holder=str(job), stale_for=1000))
         except PassingFault as fault:
             results.put(fault.message)
 
@@ -195,7 +219,7 @@ def test_refresh_takes_nothing_old(get, source):
     assert (get(), get(refresh=True), get()) == ("1", "2", "2")
     source.down = True
     with pytest.raises(PassingFault):
-        get(refresh=True)
+        get(refresh=True, stale_for=1000)
 
 
 def test_a_pin_goes_with_the_jobs_last_lease(source, tmp_path):
@@ -239,14 +263,28 @@ class TestTheSitesCache:
             os.chmod(directory, 0o755)
             yield Path(directory)
 
-    def test_it_serves_only_what_the_registry_has_just_given(self, get, source, site):
+    def test_with_no_registry_it_serves_a_digest_and_a_tag_only_if_the_site_allows(self, get, source, site):
         pinned = f"r#a@{source.digest('docker://r#a:latest', True)}"
         fill(source, site, "r#a")
-        assert (get(**site), imports(source)) == ("1", 1)
         source.down = True
-        for image in ("r#a", pinned):
-            with pytest.raises(PassingFault):
-                get(image, **site)
+        assert (get(pinned, **site), get(**site, stale_for=1000), imports(source)) == ("1", "1", 1)
+        with pytest.raises(PassingFault):
+            get(**site)
+
+    def test_with_no_registry_it_serves_the_digest_of_a_list_of_images(self, get, source, site):
+        fill(source, site, of_a_list := f"r#a@sha256:{'a' * 64}")
+        source.down = True
+        assert get(of_a_list, **site) == "1"
+
+    @pytest.mark.parametrize("last", ["site", "user"])
+    def test_what_stands_in_is_the_latest_word_of_either_cache(self, get, source, site, last):
+        ways = {"site": lambda: fill(source, site, "r#a"), "user": lambda: get(**site)}
+        source.long_ago = 100
+        ways["user" if last == "site" else "site"]()
+        source.release, source.long_ago = "2", 10
+        ways[last]()
+        source.down = True
+        assert get(**site, stale_for=1000) == "2"
 
     @pytest.mark.parametrize("opened", ["site", "site/v1", "site/v1/image.*", "site/v1/*/image.sqsh", "."])
     def test_what_others_can_change_is_passed_over(self, get, source, site, tmp_path, opened):

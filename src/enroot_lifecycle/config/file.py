@@ -97,6 +97,7 @@ KEYS: Mapping[str, Readers] = {
         "shared_owner": values.account,
         "shared_budget": values.size,
         "max_age": values.duration,
+        "stale_for": values.duration,
         "prolog_imports": values.boolean,
         "stall_timeout": values.timeout,
         "squash_options": values.list_of(values.word),

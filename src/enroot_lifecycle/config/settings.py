@@ -55,6 +55,7 @@ class Images(Value):
     shared_owner: str = "root"
     shared_budget: int | float = 1 << 40
     max_age: int = 86400
+    stale_for: int = 0
     prolog_imports: bool = True
     stall_timeout: int = 60
     squash_options: Sequence[str] = (

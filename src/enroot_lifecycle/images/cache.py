@@ -10,10 +10,10 @@ from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.config.template import is_personal
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, PIN, TAG
+from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, PIN
 from enroot_lifecycle.images.leases import Lease as Lease
 from enroot_lifecycle.images.registry import Registry
-from enroot_lifecycle.images.shelf import Shelf, digest_in, key_of
+from enroot_lifecycle.images.shelf import Meaning, Shelf, digest_in, key_of, name_of
 from enroot_lifecycle.images.site_cache import Cached as Cached
 from enroot_lifecycle.images.site_cache import SiteCache
 from enroot_lifecycle.linux import files
@@ -21,7 +21,7 @@ from enroot_lifecycle.linux.removal import clear
 from enroot_lifecycle.policy.space import PIN_SECONDS
 from enroot_lifecycle.stack.enroot import PassingFault
 from enroot_lifecycle.stack.reference import Reference
-from enroot_lifecycle.text import digest
+from enroot_lifecycle.text import digest, duration
 
 PRIVATE, TEAMS = 0o700, 0o2770
 
@@ -83,6 +83,24 @@ class Cache:
             if (first := _read_link(pin) or key) != key:
                 return search.obtain(first)
         return cached
+
+    def meanings(self, reference: Reference) -> list[Meaning]:
+        """The images here that it is known to stand for. Of a tag, only the latest word counts."""
+        found = [own] if (own := self.shelf.meaning(reference)) else []
+        if self.site and (theirs := self.site.meaning(reference)):
+            found.append(theirs.replace(key=IN_SITE + theirs.key))
+        found.sort(key=lambda meaning: -meaning.confirmed)
+        if reference.digest:
+            key, now = key_of(reference.digest), time.time()
+            found = [Meaning(key=key, confirmed=now), Meaning(key=IN_SITE + key, confirmed=now), *found]
+        elif found:
+            key, confirmed = found[0].key.removeprefix(IN_SITE), found[0].confirmed
+            found = [Meaning(key=place + key, confirmed=confirmed) for place in (IN_SITE, "")]
+        return [meaning for meaning in found if self._has(meaning.key)]
+
+    def _has(self, key: str) -> bool:
+        shelf = self.site if key.startswith(IN_SITE) else self.shelf
+        return shelf is not None and os.access(shelf.file(key.removeprefix(IN_SITE)), os.R_OK)
 
     def get_once(self, uri: str, registry: Registry, lease: Lease) -> Cached:
         """For an image of a local daemon, which has no digest to ask for. It goes with its lease."""
@@ -192,7 +210,7 @@ class _Search:
     ) -> None:
         self.cache, self.shelf, self.reference, self.registry = cache, cache.shelf, reference, registry
         self.lease, self.may_import, self.refresh = lease, may_import, refresh
-        self.name = _short(f"{os.uname().machine} {reference}")
+        self.name = name_of(reference)
         self.warning = ""
         # The site's cache serves even where the user can have none.
         self.obstacle: Failure | None = None
@@ -204,47 +222,77 @@ class _Search:
             self.obstacle = error
 
     def latest(self) -> tuple[str, Cached]:
-        tag, shelf = f"{self.cache.directory}/{TAG}{self.name}", self.shelf
-        last = None if self.obstacle else _read_link(tag)
-        fallback = last if last and not self.refresh and os.path.exists(shelf.file(last)) else None
+        known = [
+            each
+            for each in self.cache.meanings(self.reference)
+            if each.key.startswith(IN_SITE) or not self.obstacle
+        ]
+        # A digest never moves.
+        if self.reference.digest and (found := self._first_of(known)):
+            return found[0].key, found[1]
+        stand_ins = [each for each in known if self._may_stand_in(each)]
         try:
-            given = self._ask(patient=not fallback)
-            if given and (cached := self._from_site(key_of(given))):
-                return IN_SITE + key_of(given), cached
-            exact = self.reference.digest or given
-            key = key_of(exact) if exact else self._numbered(last)
-            cached = self.obtain(key, patient=not fallback)
+            return self._current(patient=not stand_ins)
         except PassingFault as fault:
-            if not (fallback and shelf.lease(fallback, self.lease, str(self.reference))):
+            if not (found := self._first_of(stand_ins)):
                 raise
-            warning = f"{fault.message}, so the cached image is used; its tag may have moved"
-            return fallback, Cached(path=shelf.file(fallback), how=f"warning: {warning}", warning=warning)
-        if key != last:
-            os.symlink(key, aside := f"{self.cache.directory}/{files.TEMPORARY}{os.urandom(6).hex()}")
-            os.rename(aside, tag)
+            meaning, cached = found
+            age = duration(max(0, round(time.time() - meaning.confirmed)))
+            warning = (
+                f"{fault.message}, so the cached image is used; its tag may have moved in the last {age}"
+            )
+            return meaning.key, Cached(path=cached.path, how=f"warning: {warning}", warning=warning)
+
+    def _may_stand_in(self, meaning: Meaning) -> bool:
+        # Another node's clock may be ahead of ours.
+        return not self.refresh and max(0, time.time() - meaning.confirmed) < self.cache.rules.stale_for
+
+    def _first_of(self, meanings: list[Meaning]) -> tuple[Meaning, Cached] | None:
+        return next(((each, cached) for each in meanings if (cached := self._take(each.key))), None)
+
+    def _current(self, patient: bool) -> tuple[str, Cached]:
+        exact, last = self.reference.digest, self.shelf.meaning(self.reference)
+        # The digest of a list of images is not that of this machine's, under which the site's cache has it.
+        given = self.registry.digest(self.reference.uri(), patient) if self.cache.site or not exact else None
+        confirmed = self.registry.answered_at()
+        if given and (cached := self._from_site(key_of(given))):
+            key = IN_SITE + key_of(given)
+        else:
+            exact = exact or given
+            key = key_of(exact) if exact else self._numbered(last.key if last else None)
+            cached = self.obtain(key, patient)
+        try:
+            if not self.obstacle:
+                self.shelf.remember(self.reference, Meaning(key=key, confirmed=confirmed))
+        except OSError:
+            # A user who is over quota can still use what they have. Only a number must not be forgotten.
+            if not (digest_in(key) or (last and last.key == key)):
+                raise
         return key, cached
 
+    def _take(self, key: str) -> Cached | None:
+        if key.startswith(IN_SITE):
+            return self._from_site(key.removeprefix(IN_SITE))
+        if self.shelf.lease(key, self.lease, str(self.reference)):
+            return self._own(key, "from the cache")
+        return None
+
     def obtain(self, key: str, patient: bool = True) -> Cached:
-        if key.startswith(IN_SITE) and (cached := self._from_site(key := key.removeprefix(IN_SITE))):
+        if key.startswith(IN_SITE) and (cached := self._take(key)):
             return cached
         if self.obstacle:
             raise self.obstacle
-        if self.shelf.lease(key, self.lease, source := str(self.reference)):
-            how = "from the cache"
-        elif self.may_import:
-            uri = self.reference.uri(digest_in(key))
-            how = self.shelf.add(key, uri, source, self.registry, self.lease, patient)
-        else:
+        if cached := self._take(key := key.removeprefix(IN_SITE)):
+            return cached
+        if not self.may_import:
             raise Failure("it is not in the cache, and the prolog may not import", "run `pull` first")
-        how += f"; warning: {self.warning}" * bool(self.warning)
-        return Cached(path=self.shelf.file(key), how=how, warning=self.warning)
+        uri, source = self.reference.uri(digest_in(key)), str(self.reference)
+        return self._own(key, self.shelf.add(key, uri, source, self.registry, self.lease, patient))
 
-    def _ask(self, patient: bool) -> str | None:
-        """A digest needs no asking, but for the registry's leave to take it from the site's cache."""
-        exact = self.reference.digest
-        if exact and not (self.cache.site and not os.path.exists(self.shelf.file(key_of(exact)))):
-            return None
-        return self.registry.digest(self.reference.uri(), patient)
+    def _own(self, key: str, how: str) -> Cached:
+        if self.warning:
+            how += f"; warning: {self.warning}"
+        return Cached(path=self.shelf.file(key), how=how, warning=self.warning)
 
     def _from_site(self, key: str) -> Cached | None:
         try:

@@ -4,7 +4,7 @@ CACHE/v1/image.KEY/image.sqsh
                   /reference -> TEXT    what it was imported from
                   /lease.HOLDER         in use until its mtime; in the site's cache, under leases/
          import.KEY/TOKEN/              the lock on an import, and its work
-         tag.REFERENCE -> KEY           what the tag last meant
+         tag.REFERENCE -> KEY           what the tag meant at the link's mtime
          pin.JOB.REFERENCE -> KEY       what it means for one job; site.KEY is in the site's cache
 """
 

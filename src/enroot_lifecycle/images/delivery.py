@@ -15,7 +15,6 @@ from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.images.squashfs import require_room
 from enroot_lifecycle.linux.removal import clear
 from enroot_lifecycle.linux.space import Amount
-from enroot_lifecycle.stack.enroot import PassingFault
 from enroot_lifecycle.text import digest
 
 
@@ -26,9 +25,12 @@ class Absent(Exception):
 class Delivery(Registry):
     """Answers for the registry, with what that told the sender."""
 
-    def __init__(self, registry: Registry, digest: str | None = None, file: str | None = None) -> None:
+    def __init__(self, registry: Registry, digest: str | None, confirmed: float, file: str | None) -> None:
         super().__init__(registry.enroot, registry.rules, registry.deadline)
-        self._digest, self._file = digest, file
+        self._digest, self._confirmed, self._file = digest, confirmed, file
+
+    def answered_at(self) -> float:
+        return self._confirmed
 
     def digest(self, uri: str, patient: bool) -> str | None:
         return self._digest
@@ -37,13 +39,6 @@ class Delivery(Registry):
         if not self._file:
             raise Absent
         os.rename(self._file, file)
-
-
-class Offline(Delivery):
-    """Has the cache fall back on what a tag last meant."""
-
-    def digest(self, uri: str, patient: bool) -> str | None:
-        raise PassingFault("the registry was not asked")
 
 
 def digest_of(cached: str) -> str | None:

@@ -16,6 +16,7 @@ from enroot_lifecycle.images.cache import Cache, Cached, Lease
 from enroot_lifecycle.images.cache_layout import DENIED, cache_template
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.images.site_cache import SiteCache
+from enroot_lifecycle.images.unprivileged import UnprivilegedRegistry
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.account import Account, look_up
 from enroot_lifecycle.linux.as_user import as_user
@@ -64,6 +65,8 @@ def get(
 
 
 def share(settings: Settings, registry: Registry, image: str, group: int | None) -> Cached:
+    if os.getuid() == 0:
+        registry = UnprivilegedRegistry(registry, limits_of(settings))
     with _naming(image) as wanted:
         return SiteCache(settings.images).fill(wanted, registry, group)
 

@@ -23,7 +23,7 @@ PAUSES = (1, 4)
 ZSTD, UNCOMPRESSED = "-comp zstd -Xcompression-level 1", "-noI -noD -noF -noX"
 
 
-def _clear_leftovers(temp: str) -> None:
+def clear_leftovers(temp: str) -> None:
     """Those of the user's killed imports. There may be no sweeper to take them."""
     if not MountTable().is_local(os.path.realpath(temp)):
         return
@@ -75,6 +75,10 @@ class Registry:
                 return None
             raise
 
+    def answered_at(self) -> float:
+        """When what `digest` says was true."""
+        return time.time()
+
     def fetch(self, uri: str, file: str, beat: Callable[[], None], patient: bool = True) -> None:
         def tick(phase: str) -> None:
             beat()
@@ -87,7 +91,7 @@ class Registry:
                 more["ENROOT_CACHE_PATH"] = self.setup.cache
             self.enroot.run(["import", "--output", file, uri], self.deadline, more, tick)
 
-        _clear_leftovers(temp := _usable(self.setup.temp) or self._any_temp())
+        clear_leftovers(temp := self.temp())
         self._attempt(run, temp, patient)
 
     def _squash_options(self, temp: str) -> str:
@@ -99,6 +103,17 @@ class Registry:
             if "not supported" in ran.complaints:
                 return options.replace(ZSTD, UNCOMPRESSED)
         return options
+
+    def temp(self) -> str:
+        return _usable(self.setup.temp) or self._any_temp()
+
+    def own_curlrc(self) -> bytes:
+        environment = self.enroot.environment
+        try:
+            with open(f"{environment.get('CURL_HOME') or environment.get('HOME')}/.curlrc", "rb") as file:
+                return file.read(1 << 16)
+        except OSError:
+            return b""
 
     def _any_temp(self) -> str:
         return _usable(self.enroot.environment.get("TMPDIR")) or "/tmp"
@@ -126,12 +141,8 @@ class Registry:
 
     def _configure_curl(self, directory: str) -> None:
         """enroot can limit only a transfer's whole time, which would cut off a large layer too."""
-        environment, theirs = self.enroot.environment, b""
         # The user's own file may hold credentials.
-        with suppress(OSError):
-            if not self._anonymous:
-                with open(f"{environment.get('CURL_HOME') or environment.get('HOME')}/.curlrc", "rb") as file:
-                    theirs = file.read(1 << 16)
+        theirs = b"" if self._anonymous else self.own_curlrc()
         headers = f"{directory}/{HEADERS}".replace("\\", "\\\\").replace('"', '\\"')
         ours = f'speed-limit = 1\nspeed-time = {self.rules.stall_timeout:.0f}\ndump-header = "{headers}"\n'
         try:

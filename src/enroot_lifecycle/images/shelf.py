@@ -11,7 +11,7 @@ from contextlib import suppress
 from enroot_lifecycle.config.settings import in_bytes
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_layout import ENTRY, FILE, IMPORT, PIN, REFERENCE, describe_entry
+from enroot_lifecycle.images.cache_layout import ENTRY, FILE, IMPORT, PIN, REFERENCE, TAG, describe_entry
 from enroot_lifecycle.images.import_lock import ImportLock
 from enroot_lifecycle.images.leases import Lease
 from enroot_lifecycle.images.registry import Registry
@@ -23,6 +23,9 @@ from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.policy.facts import Item
 from enroot_lifecycle.policy.space import trim_cache
 from enroot_lifecycle.stack.enroot import PassingFault
+from enroot_lifecycle.stack.reference import Reference
+from enroot_lifecycle.text import digest as hash_of
+from enroot_lifecycle.value import Value
 
 IMPORTED = "imported"
 
@@ -36,6 +39,17 @@ def digest_in(key: str) -> str | None:
     return f"sha256:{exact}" if exact else None
 
 
+def name_of(reference: Reference) -> str:
+    return hash_of(f"{os.uname().machine} {reference}", 24)
+
+
+class Meaning(Value):
+    """The image that a reference stood for when its registry was last asked."""
+
+    key: str
+    confirmed: float
+
+
 class Shelf:
     def __init__(self, directory: str, budget: int | float, mode: int = 0o700) -> None:
         """`mode` is that of the directories that an import makes."""
@@ -46,6 +60,19 @@ class Shelf:
 
     def file(self, key: str) -> str:
         return f"{self.entry(key)}/{FILE}"
+
+    def meaning(self, reference: Reference) -> Meaning | None:
+        link = f"{self.directory}/{TAG}{name_of(reference)}"
+        try:
+            return Meaning(confirmed=os.lstat(link).st_mtime, key=os.readlink(link))
+        except OSError:
+            return None
+
+    def remember(self, reference: Reference, meaning: Meaning) -> None:
+        aside = f"{self.directory}/{files.TEMPORARY}{os.urandom(6).hex()}"
+        os.symlink(meaning.key, aside)
+        os.utime(aside, (meaning.confirmed, meaning.confirmed), follow_symlinks=False)
+        os.rename(aside, f"{self.directory}/{TAG}{name_of(reference)}")
 
     def leases_of(self, entry: str) -> str:
         """The directory's mtime, which each lease moves, is the image's last use."""

@@ -15,7 +15,7 @@ from enroot_lifecycle.images import leases
 from enroot_lifecycle.images.cache_layout import ENTRY, FILE, LEASES, VERSION
 from enroot_lifecycle.images.leases import Lease
 from enroot_lifecycle.images.registry import Registry
-from enroot_lifecycle.images.shelf import Shelf, key_of
+from enroot_lifecycle.images.shelf import Meaning, Shelf, key_of
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.guarded import require_guarded
 from enroot_lifecycle.stack.enroot import Denied
@@ -78,6 +78,7 @@ class SiteCache(Shelf):
                     "use enroot 4 or later, and a registry that sends Docker-Content-Digest",
                 )
             key, uri = key_of(exact), reference.uri(exact)
+            meaning = Meaning(key=key, confirmed=registry.answered_at())
             if self.lease(key, lease, str(reference)):
                 how = "in the site's cache already"
             else:
@@ -85,6 +86,7 @@ class SiteCache(Shelf):
                     key, uri, str(reference), registry, lease, finish=lambda new: _open(new, group)
                 )
             _set_readers(self.file(key), group)
+            self.remember(reference, meaning)
             self.trim()
         except Denied as error:
             if group is not None:

@@ -76,9 +76,13 @@ class Staging:
     def stage_reference(self, image: str) -> None:
         found = self._ask(self.allocation.nodes, "survey", {"image": image}, "Looking", LOOK_SECONDS)
         for nodes in _alike(found):
-            if source := self._import(image, sorted(nodes, key=lambda node: -found[node]["imported"])):
+            if source := self._import(
+                image, sorted(nodes, key=lambda node: -found[node].get("confirmed", 0))
+            ):
                 node, fetched = source
-                order = {"image": image, "digest": fetched["digest"], "size": fetched["size"]}
+                order = {"image": image} | {
+                    key: fetched.get(key, 0) for key in ("digest", "size", "confirmed")
+                }
                 self._deliver([other for other in nodes if other != node], order, found[node]["cache"], node)
                 self._stock(nodes, order)
 
@@ -121,10 +125,10 @@ class Staging:
                 if not all("step" in said.get(node, {}) for node in nodes):
                     nodes = [node for node in nodes if node not in said or "step" in said[node]]
                     continue
-                self.on_phase(f"Sending the image to {stage_nodes.fold(nodes)}")
+                self.on_phase(f"Sending the image to {(hostlist := stage_nodes.fold(nodes))}")
                 address = f"{self.allocation.sbcast_job}.{said[nodes[0]]['step']}"
                 try:
-                    self._send(source, order, address, delivery.landing_file(cache, order["token"]))
+                    self._send(source, order, address, hostlist, delivery.landing_file(cache, order["token"]))
                 except Failure as error:
                     self._fail(nodes, error.message, error.hint or "")
                     return
@@ -132,13 +136,14 @@ class Staging:
                 said = self._hear(step, nodes, "Writing to the caches", WORK_SECONDS)
                 nodes = [node for node in nodes if node not in said]
 
-    def _send(self, source: str | LocalFile, order: Answer, step: str, target: str) -> None:
+    def _send(self, source: str | LocalFile, order: Answer, step: str, nodes: str, target: str) -> None:
         if isinstance(source, LocalFile):
-            stage_task.broadcast(source.path, step, target)
+            stage_task.broadcast(source.path, step, nodes, target)
             if inspect(source.path) != source:
                 raise Failure(f"{source.path} changed while it was sent", "stage it again once it is written")
             return
-        with self.allocation.start([source], "send", order | {"step": step, "target": target}) as sender:
+        order = order | {"step": step, "nodes": nodes, "target": target}
+        with self.allocation.start([source], "send", order) as sender:
             answer = sender.answers(1, PATIENCE_SECONDS).get(source)
         if not answer or "error" in answer:
             raise Failure(answer["error"] if answer else f"{source} stopped sending the image")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from enroot_lifecycle.errors import BadInput
@@ -65,6 +65,10 @@ def _nodes_of(job: int) -> str:
     return jobs[str(job)]
 
 
+def _is_het_leader(job: int) -> bool:
+    return f"{job}+0" in _slurm().ask("squeue", "--noheader", "--all", f"--jobs={job}", "--format=%i").split()
+
+
 def _refuse_a_command(options: Sequence[str]) -> None:
     """srun would run a stray word, such as a second image."""
     for before, word in pairwise(["", *options]):
@@ -101,6 +105,9 @@ def choose(srun_options: Sequence[str]) -> Choice:
     _require_known_options(srun_options)
     own = _own_part(srun_options, given)
     options = [*srun_options, *([f"--jobid={own.leader}"] if own else [])]
+    if own and own.group is None and "jobid" in given and _is_het_leader(own.leader):
+        # srun and sbcast would take the first component's id for the whole job.
+        own, options = replace(own, group=0), [*options, "--het-group=0"]
     if {"nodes", "ntasks", "nodefile", "relative"} & given.keys() or "/" in given.get("nodelist", ""):
         return Choice(options, own)
     # Slurm would keep all the nodes waiting for one that it cannot have.

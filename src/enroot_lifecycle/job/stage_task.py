@@ -21,7 +21,6 @@ from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.stack import reference
-from enroot_lifecycle.stack.enroot import PassingFault
 from enroot_lifecycle.store.layout import choose_place
 from enroot_lifecycle.text import digest, shorten, size
 
@@ -35,9 +34,16 @@ def fingerprint(image: Image) -> str:
     return digest(f"{image.size} {os.pread(image.fd, SUPERBLOCK, 0).hex()}", 24)
 
 
-def broadcast(file: str, step: str, target: str) -> None:
-    command = ["sbcast", f"--jobid={step}", f"--timeout={BLOCK_SECONDS}", file, target]
-    programs.run(command, Deadline(PATIENCE_SECONDS), tick=1, environment=stage_nodes.environment())
+def broadcast(file: str, step: str, nodes: str, target: str) -> None:
+    """To the step's nodes, which `nodes` names."""
+    environment, named = stage_nodes.environment(), [f"--nodelist={nodes}"]
+    # Slurm 25.11 ignores the step of a heterogeneous job. Before 25.05 the step is the only way to choose.
+    if programs.run(
+        ["sbcast", *named, "--version"], Deadline(BLOCK_SECONDS), environment=environment, check=False
+    ).status:
+        named = []
+    command = ["sbcast", f"--jobid={step}", f"--timeout={BLOCK_SECONDS}", *named, file, target]
+    programs.run(command, Deadline(PATIENCE_SECONDS), tick=1, environment=environment)
 
 
 class Task:
@@ -49,12 +55,7 @@ class Task:
     def survey(self) -> Answer:
         found: Answer = {"machine": os.uname().machine, "cache": self.context.cache.directory}
         if not reference.is_file(image := self.order["image"]):
-            with (
-                suppress(delivery.Absent, PassingFault),
-                self._from(delivery.Offline(self.context.registry)) as path,
-            ):
-                return found | {"imported": os.stat(path).st_mtime}
-            return found | {"imported": 0}
+            return found | {"confirmed": self._confirmed(image)}
         try:
             with opened(image) as file:
                 return found | {"fingerprint": fingerprint(file)}
@@ -63,20 +64,22 @@ class Task:
 
     def fetch(self) -> Answer:
         with self.context.image_file(self.order["image"], None) as path:
-            return {"digest": delivery.digest_of(path), "size": os.stat(path).st_size}
+            found = {"digest": delivery.digest_of(path), "size": os.stat(path).st_size}
+            return found | {"confirmed": self._confirmed(self.order["image"])}
+
+    def _confirmed(self, image: str) -> float:
+        known = self.context.cache.meanings(reference.parse(image))
+        return known[0].confirmed if known else 0
 
     def _file(self, arrived: str | None = None) -> AbstractContextManager[str]:
         """The image as the sender had it. A thousand nodes must not each ask the registry."""
-        return self._from(delivery.Delivery(self.context.registry, self.order.get("digest"), arrived))
-
-    def _from(self, registry: delivery.Delivery) -> AbstractContextManager[str]:
-        context = copy.copy(self.context)
-        context.registry, context.tell = registry, lambda _: None
+        context, said = copy.copy(self.context), (self.order.get("digest"), self.order.get("confirmed", 0))
+        context.registry, context.tell = delivery.Delivery(context.registry, *said, arrived), lambda _: None
         return context.image_file(self.order["image"], None)
 
     def send(self) -> Answer:
         with self._file() as path:
-            broadcast(path, self.order["step"], self.order["target"])
+            broadcast(path, self.order["step"], self.order["nodes"], self.order["target"])
         return {}
 
     def receive(self) -> Answer:

@@ -96,25 +96,35 @@ class Enroot:
         self.program, self.environment = program or "enroot", dict(environment)
 
     def setup(self, deadline: Deadline) -> Setup:
-        # enroot is a bash script, and bash first reads BASH_ENV. Its directories are not made, since on a
-        # login node they cannot be.
         names = " ".join(
             f'"$ENROOT_{name}"' for name in ("DATA_PATH", "CACHE_PATH", "TEMP_PATH", "MAX_PROCESSORS")
         )
-        reading, writing = os.pipe()
-        with open(writing, "wb") as pipe:
-            pipe.write(f"unset BASH_ENV; mkdir() {{ :; }}; trap 'printf \"\\0%s\" {names}' EXIT\n".encode())
-        with open(reading, "rb") as script:
-            more = {"BASH_ENV": f"/proc/self/fd/{script.fileno()}"}
-            output = self.run(["version"], deadline, more, pass_fds=[script.fileno()])
+        output = self._after_its_settings(f'printf "\\0%s" {names}', deadline)
         if not (match := re.fullmatch(r"(\d+)\.[^\0]*\0(/[^\0]*)\0(/[^\0]*)\0(/[^\0]*)\0(\d+)", output)):
             raise Failure(f"cannot read the settings of {self.program}", "check that `enroot version` works")
         return Setup(
             major=int(match[1]), data=match[2], cache=match[3], temp=match[4], processors=int(match[5])
         )
 
+    def credentials(self, deadline: Deadline) -> str:
+        """The user's file of them, with each password that is a variable or a command filled in."""
+        read = 'printf "\\0"; common::evalnetrc "$ENROOT_CONFIG_PATH/.credentials" || :'
+        return self._after_its_settings(read, deadline).partition("\0")[2]
+
+    def _after_its_settings(self, command: str, deadline: Deadline) -> str:
+        """The output of `enroot version`, and then of a command of ours in the same shell."""
+        # enroot is a bash script, and bash first reads BASH_ENV. Its directories are not made, since on a
+        # login node they cannot be.
+        reading, writing = os.pipe()
+        with open(writing, "wb") as pipe:
+            pipe.write(f"unset BASH_ENV; mkdir() {{ :; }}; trap '{command}' EXIT\n".encode())
+        with open(reading, "rb") as script:
+            more = {"BASH_ENV": f"/proc/self/fd/{script.fileno()}"}
+            return self.run(["version"], deadline, more, pass_fds=[script.fileno()])
+
     def digest(self, uri: str, deadline: Deadline, more: Mapping[str, str]) -> str:
-        digest = self.run(["digest", uri], deadline, more).strip()
+        # enroot prints the header of every answer, and a redirect may have had one too.
+        digest = self.run(["digest", uri], deadline, more).strip().rpartition("\n")[2]
         if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
             raise Unexplained(
                 f"the registry gave {shorten(digest, 80)!r} for a digest", "check the registry's name"
