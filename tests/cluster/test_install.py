@@ -152,6 +152,21 @@ def test_what_would_not_work_or_is_not_safe_is_refused(lab, product):
     assert not lab.path(None, "/etc/enroot-lifecycle").exists()
 
 
+def test_hooks_behind_a_link_work_and_are_tried_after_the_last_change(lab):
+    lab.run(["ln", "-s", "/etc/slurm", "/opt/alias"])
+    lab.configure({"Prolog": "/opt/alias/prolog.d/*", "Epilog": "/opt/alias/epilog.d/*"})
+    lab.install()
+    lab.install(cleanup={"named": "keep"})
+    assert has_its_container(lab)
+
+    # systemctl runs after the last file has changed.
+    lab.run(["mkdir", "-p", "/run/systemd/system"], "n1")
+    spoiler = f"#!/bin/sh\necho '#!/bin/sh' >{PROLOG}\n"
+    lab.run(["install", "-D", "/dev/stdin", "/usr/local/sbin/systemctl"], input=spoiler)
+    said = lab.install(sweep={"scheduler": "systemd"}, status=1)
+    assert "the prolog does not work on this node, now that the files are in place" in said
+
+
 def test_install_names_a_directory_that_would_keep_users_out(lab):
     lab.run(["install", "-d", "-m", "700", "-o", ANA.name, "/run/enroot"], "n1")
     said = lab.install()

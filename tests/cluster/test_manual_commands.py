@@ -23,14 +23,13 @@ pytestmark = [pytest.mark.pyxis, pytest.mark.needs("rpmbuild")]
 
 
 def follow_the_printed_steps(lab, printed):
-    """The README's numbered steps. The lab has no systemd, so it starts the service and slurmd itself."""
+    """The README's numbered steps. The lab has no systemd, so it starts the service itself."""
     lines = [line.split() for line in printed.splitlines() if line.startswith("  ")]
     changed = [words[2:] for words in lines if words[0] == "required"]
     [pyxis] = changed if features.has("importer") else [*changed, [config.PLUGSTACK]]
     settings = dict(words[0].split("=", 1) for words in lines if len(words) == 1 and "=" in words[0])
     lab.configure(SLURM_CONF | settings, " ".join(pyxis))
     lab.start_service("n1")
-    lab.set_slurmd_path(lab.as_admin('. /etc/enroot-lifecycle/slurmd.env; printf %s "$PATH"'))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from enroot_lifecycle.config import file
 from harness import deepops
 from harness.layouts import LAYOUTS, for_the_lab
 from harness.manual import blocks
-from harness.product import WRAPPER_DIRECTORY, finish_job, logged, start_job
+from harness.product import finish_job, logged, start_job
 from lab import features, installed
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
@@ -46,11 +46,6 @@ def doctor(lab, *options):
     )
     assert report["errors"] == []
     return report
-
-
-def serve(lab):
-    lab.start_service("n1")
-    lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
 
 
 def two_users_get_overlays(lab):
@@ -91,7 +86,7 @@ def test_a_profile_on_its_layout(product, name):
             layout.slurm_conf | settings,
             [plugstack, *re.findall(r"^  required \S+ (.*)", said, re.M)][-1],
         )
-        serve(lab)
+        lab.start_service("n1")
         two_users_get_overlays(lab)
 
         report = doctor(lab)
@@ -112,7 +107,7 @@ def test_deepops_wipes_a_users_files_and_spares_their_containers(product):
         deepops.set_up_deepops(lab)
         (lab.shared / "cluster.toml").write_text(command(lab, "init"))
         assert "conflict" not in command(lab, "install", "--cluster", "cluster.toml", "--replace")
-        serve(lab)
+        lab.start_service("n1")
         step = "srun --container-image=./image.sqsh --container-name=mine sh -c "
         job = start_job(lab, step + "'echo kept >/file'; touch /tmp/litter /dev/shm/litter")
         finish_job(lab, job)
@@ -142,7 +137,7 @@ def configless(product):
         lab.restart_slurmd("n1")
         lab.run(["bash", "-ec", blocks("sh", "sites")[1]], "n1")
         # Pyxis's line stays as it is, which the importer does without.
-        serve(lab)
+        lab.start_service("n1")
         yield lab
 
 
@@ -159,7 +154,7 @@ def test_a_configless_node(configless):
     left = f"/var/lib/enroot/user-{ANA.uid}/pyxis_999.4294967291"
     lab.run(["mkdir", left], "n1", ANA)
     (lab.shared / "now.toml").write_text(
-        (lab.shared / "cluster.toml").read_text().replace('"observe"', '"enforce"\nmin_age = "0s"')
+        (lab.shared / "cluster.toml").read_text().replace('"enforce"', '"enforce"\nmin_age = "0s"')
     )
     command(lab, "sweep", "--cluster", "now.toml")
     assert not lab.path("n1", left).exists()

@@ -11,7 +11,17 @@ from harness.product import CHECKOUT, SYSTEM_PYTHON
 HOME = "/usr/lib/enroot-lifecycle"
 PYTHON = f"{HOME}/venv/bin/python"
 LATER = "99.0"
-SOURCES = ("pyproject.toml", "Makefile", "README.md", "LICENSE", "src", "templates", "deploy", "docs")
+SOURCES = (
+    "pyproject.toml",
+    "Makefile",
+    "README.md",
+    "CHANGELOG.md",
+    "LICENSE",
+    "src",
+    "templates",
+    "deploy",
+    "docs",
+)
 # The lab keeps only parts of /usr private, and starts with an empty /var/lib. The databases learn of
 # Python alone, so that no other package's trigger runs.
 PREPARE = r"""

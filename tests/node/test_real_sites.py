@@ -15,6 +15,7 @@ from enroot_lifecycle.admin.doctor.ways import ways
 from enroot_lifecycle.admin.install import purge
 from enroot_lifecycle.admin.site import guard, site_hooks, slurm_conf
 from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.stack import slurmd
 from harness.node_image import ENROOT, PLUGIN, PLUGSTACK, NodeImage
 from harness.site import run
 from lab.users import ANA, BEN, CY
@@ -221,6 +222,12 @@ def test_a_jail_must_show_steps_the_same_directories(site, look):
     plugin = f"required chroot.so {site.root}/jail\n"
     assert ids(jail(look(plugin))) == ["paths-hidden"]
     run("mount", "--mkdir", "--bind", site.disk, f"{site.root}/jail{site.disk}")
+    assert ids(jail(look(plugin))) == []
+    site.configure(enroot={"wrapper": True})
+    assert ids(jail(look(plugin))) == ["wrapper-not-found"]
+    (copy := site.root / "jail/usr/local/bin/enroot").parent.mkdir(parents=True)
+    copy.write_bytes(slurmd.SIGN)
+    copy.chmod(0o755)
     assert ids(jail(look(plugin))) == []
 
 

@@ -16,6 +16,7 @@ from enroot_lifecycle.state.directory import State
 from harness.manual import findings_on
 from harness.node_image import CLUSTER, ENROOT, PLUGIN, PLUGSTACK, PROLOG, SLURM, NodeImage, run
 
+PUBLIC = "/usr/local/bin/enroot"
 CRON = "/etc/cron.d/enroot-lifecycle"
 THEIRS = "/etc/slurm/epilog.d/90-site"
 SYSCTL = "/etc/sysctl.d/10-userns.conf"
@@ -137,6 +138,26 @@ def test_one_fault_gives_one_finding(image, name, place, spoil):
     assert found(image) == [(name, place)]
 
 
+def test_under_job_scope_pyxis_epilog_must_reach_the_wrapper(image):
+    image.write(PLUGSTACK, f"required {PLUGIN} container_scope=job\n")
+    image.install(JOB_SCOPE + WRAPPED)
+    assert found(image) == [("epilog-misses-wrapper", PUBLIC)]
+    image.write(PUBLIC, image.path(WRAPPER).read_text())
+    assert found(image) == []
+    image.write(PUBLIC, image.path("/usr/bin/enroot").read_text())
+    [finding] = judge(gather(image.root, None)).findings
+    assert f"{PUBLIC} is the site's own" in finding.fix
+
+
+@pytest.mark.parametrize("program", ["", f'program = "{PUBLIC}"\n'])
+def test_the_wrapper_is_not_taken_for_enroot(image, program):
+    image.install(WRAPPED + program)
+    image.write(PUBLIC, image.path(WRAPPER).read_text())
+    assert (found(image), gather(image.root, None).site.enroot.program) == ([], "/usr/bin/enroot")
+    image.path("/usr/bin/enroot").unlink()
+    assert [name for name, _ in found(image)] == ["enroot-missing"]
+
+
 def test_job_scope_without_a_runtime_directory(image):
     job_scope(image, "runtime", "/run/user/$UID/enroot")
     assert ("job-scope-drains", f"{ENROOT}:1") in found(image)
@@ -233,9 +254,10 @@ def test_an_epilog_that_takes_only_its_own_jobs_containers(image, command, findi
             'or store: precreate.strategy is "extract"',
         ),
         (WRAPPED + '[paths]\ndata = "$HOME/enroot"\n', "store", "extract", "in a home directory"),
-        (JOB_SCOPE, "extract", "enroot", "an overlay needs the service"),
+        (JOB_SCOPE, "extract", "enroot", "an overlay needs the wrapper"),
+        (JOB_SCOPE + WRAPPED, "extract", "extract", "where Pyxis's epilog looks"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_the_way_of_making_containers_is_always_stated(image, cluster, way, steps, why):
     image.install(cluster)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -59,7 +58,7 @@ def test_the_real_enroot_agrees(image, text, drop_in, path):
     """Runs the part of enroot that reads its settings, which ends before it makes any directory."""
     image.write(ENROOT, text)
     image.write(f"{ENROOT}.d/a.conf", drop_in)
-    real = enroot_conf.find_enroot(Path("/"), shutil.which("enroot"))
+    real = enroot_conf.find_enroot(Path("/"), None)
     head, cut, _ = Path(real.program).read_text().partition("\nconfig::fini\n")
     assert cut and real.conf in head
     script = head.replace(real.conf, str(image.path(ENROOT))) + f'\nprintf %s "${DATA}"'
@@ -183,12 +182,29 @@ def test_deepops_gives_its_profile(tmp_path):
         profile.precreate,
         profile.cleanup,
     )
-    assert (settings.precreate.cold, settings.cleanup.mode) == (False, "observe")
+    assert not settings.precreate.cold
     assert {each.path: each.replaceable for each in site_hooks.conflicts(found.slurm, tmp_path)} == {
         deepops.MAKES_DIRECTORIES: True,
         deepops.WIPES_TMP: False,
         deepops.REMOVES_DIRECTORIES: True,
     }
+
+
+def test_init_and_each_sites_profile_enforce_and_keep_named_containers(image):
+    profiles = [file.load(name).settings for name in [*LAYOUTS, "deepops"]]
+    for settings in [file.parse(adopt(site(image)).text), *profiles]:
+        assert (settings.cleanup.mode, settings.cleanup.named) == ("enforce", "keep")
+
+
+def test_init_names_an_enroot_that_only_slurmds_path_leads_to(image):
+    assert file.parse(run("init", "--root", image.root).stdout).enroot.program is None
+    script = '#!/bin/bash\nENROOT_VERSION="4.1.2"\nconfig::load "/opt/e/etc/enroot.conf"\n'
+    image.write("/opt/e/bin/enroot", script)
+    image.write("/opt/e/etc/enroot.conf", image.path(ENROOT).read_text().replace("/var/lib", "/raid"))
+    image.write("/etc/systemd/system/slurmd.service", "Environment=PATH=/usr/local/bin:/opt/e/bin:/usr/bin\n")
+    image.write("/usr/local/bin/enroot", f"#!/bin/sh\n{slurmd.SIGN.decode()}\n")
+    settings = file.parse(run("init", "--root", image.root).stdout)
+    assert (settings.enroot.program, settings.paths.data) == ("/opt/e/bin/enroot", "/raid/enroot/user-{uid}")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from enroot_lifecycle.admin.install import changes, contents, machine, plan
 from enroot_lifecycle.admin.site import site_hooks, slurm_conf
 from enroot_lifecycle.cli.main import cli
 from enroot_lifecycle.config import file
+from enroot_lifecycle.config.settings import IMPORTER, WRAPPER
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.provision.client import SOCKET
 from harness import deepops
@@ -34,6 +35,8 @@ SECLUDED, DISPATCHED = (
 UNITS, SLURMD = "/etc/systemd/system", "/lib/systemd/system/slurmd.service"
 OVERRIDE, DEFAULTS = f"{UNITS}/slurmd.service.d/override.conf", "/etc/default/slurmd"
 ENVIRONMENT = "/etc/enroot-lifecycle/slurmd.env"
+DROP_IN = f"{UNITS}/slurmd.service.d/zz-enroot-lifecycle.conf"
+PUBLIC = "/usr/local/bin/enroot"
 MKDIR = "mkdir -p /var/lib/enroot/user-$SLURM_JOB_UID"
 
 
@@ -53,6 +56,10 @@ class Image:
         (self / path).parent.mkdir(parents=True, exist_ok=True)
         (self / path).write_text(text)
         (self / path).chmod(mode or (0o755 if text.startswith("#!") else 0o644))
+
+    def link(self, path, target):
+        (self / path).parent.mkdir(parents=True, exist_ok=True)
+        (self / path).symlink_to(target)
 
     def slurm_conf(self, text):
         self.write("/etc/slurm/slurm.conf", TIMING + text)
@@ -487,6 +494,7 @@ def test_systemd_reads_the_units_and_an_odd_path_stays_text(image):
     odd = {"python": "/opt/a b'\"%h;\\n$HOME"}
     image.configure(sweep={"scheduler": "systemd"}, enroot={"wrapper": True}, hooks=odd)
     image.write(f"{UNITS}/slurmd.service", "[Service]\nExecStart=/bin/true\nEnvironmentFile=-/etc/site\n")
+    image.write("/etc/site", "PATH=/usr/bin\n")
     image.install()
     units = [path for path in (image / UNITS).iterdir() if path.is_file()]
     verify = ["systemd-analyze", "verify", "--man=no", *units]
@@ -514,6 +522,7 @@ def test_systemd_reads_the_units_and_an_odd_path_stays_text(image):
 )
 def test_slurmd_gets_the_wrapper_ahead_of_the_sites_own_path(image, files, path):
     image.configure(enroot={"wrapper": True})
+    image.write(PUBLIC, "#!")
     for name, text in {SLURMD: f"EnvironmentFile=-{DEFAULTS}", **files}.items():
         image.write(name, text if name == DEFAULTS else f"[Service]\n{text}")
     image.install()
@@ -522,7 +531,134 @@ def test_slurmd_gets_the_wrapper_ahead_of_the_sites_own_path(image, files, path)
     image.check(0)
 
 
-def test_an_enroot_that_the_wrapper_would_pass_over_is_named(image):
+@pytest.mark.parametrize(
+    ("path", "theirs", "drop_in"),
+    [
+        (None, "/usr/bin", False),
+        ("/opt/none:/local/bin/:/usr/bin", "/usr/bin", False),
+        ("/usr/bin:/usr/local/bin", "/usr/bin", True),
+        (None, "/usr/local/sbin", True),
+    ],
+)
+def test_slurmd_gets_a_drop_in_only_if_its_path_misses_the_wrapper(image, path, theirs, drop_in):
+    image.configure(enroot={"wrapper": True})
+    image.write(f"{theirs}/enroot", "#!")
+    image.link("/local", "/usr/local")
+    if path:
+        image.write(OVERRIDE, f"[Service]\nEnvironment=PATH={path}\n")
+    image.install()
+    assert ((image / DROP_IN).exists(), (image / ENVIRONMENT).exists()) == (drop_in, drop_in)
+    assert image.contents()[PUBLIC[1:]] == image.contents()[WRAPPER[1:]]
+    image.check(0)
+    (image / PUBLIC).unlink()
+    assert f"--- {PUBLIC} (absent)" in image.check(1)
+
+
+@pytest.mark.parametrize("kind", ["script", "large binary", "link", "dangling link", "directory"])
+@pytest.mark.parametrize("comes", ["before", "after"])
+def test_the_sites_own_enroot_in_usr_local_bin_is_never_touched(image, kind, comes):
+    image.configure(enroot={"wrapper": True}, pyxis={"container_scope": "job"})
+    image.write("/usr/bin/enroot", "#!")
+    (image / PUBLIC).parent.mkdir(parents=True)
+    if comes == "after":
+        image.install()
+        (image / PUBLIC).unlink()
+    if kind == "directory":
+        (image / PUBLIC).mkdir()
+    elif "link" in kind:
+        image.link(PUBLIC, "/usr/bin/enroot" if kind == "link" else "/nfs/enroot")
+    else:
+        image.write(PUBLIC, f'#!/bin/sh\nexec {WRAPPER} "$@"\n')
+        if kind == "large binary":
+            os.truncate(image / PUBLIC, changes.MAX_BYTES + 1)
+    theirs = (image / PUBLIC).lstat()
+    assert f"{PUBLIC} is the site's own, so Pyxis's epilog cannot reach the wrapper" in image.install()
+    assert (image / DROP_IN).exists() and PUBLIC not in (image / MANIFEST).read_text()
+    image.check(0)
+    image.uninstall()
+    now = (image / PUBLIC).lstat()
+    assert (now.st_ino, now.st_ctime_ns) == (theirs.st_ino, theirs.st_ctime_ns)
+
+
+def test_a_drop_in_that_is_no_longer_needed_goes_and_the_directory_that_it_named_stays(image):
+    image.configure(enroot={"wrapper": True})
+    image.write(PUBLIC, "#!")
+    image.install()
+    (image / PUBLIC).unlink()
+    assert f"+++ {DROP_IN} (absent)" in image.check(1)
+    image.install()
+    paths = (WRAPPER, PUBLIC, DROP_IN, ENVIRONMENT)
+    assert [(image / path).exists() for path in paths] == [True, True, False, False]
+    assert "nothing to change" in image.install()
+
+
+def test_a_link_to_the_wrapper_becomes_a_copy_and_goes_without_the_manifest(image):
+    image.configure(enroot={"wrapper": True})
+    image.link(PUBLIC, WRAPPER)
+    image.install()
+    assert not (image / PUBLIC).is_symlink()
+    (image / MANIFEST).unlink()
+    image.uninstall()
+    assert not os.path.lexists(image / PUBLIC)
+
+
+@pytest.mark.parametrize("spelling", ["/alias", "/ali*", "/alias/../slurm", "../../alias"])
+@pytest.mark.parametrize("first", ["/etc/slurm", "/alias"])
+def test_hooks_that_slurm_reaches_through_a_link_stay_whole(image, first, spelling):
+    def hooks():
+        return [(image / path).read_text() for path in (PROLOG, EPILOG)]
+
+    image.link("/alias", "/etc/slurm")
+    image.slurm_conf(GLOBS.replace("/etc/slurm", first))
+    image.install()
+    written = hooks()
+    assert contents.PLACEHOLDER.data.decode() not in written
+    for directory in (first, spelling, spelling, "/etc/slurm"):
+        image.slurm_conf(GLOBS.replace("/etc/slurm", directory))
+        if "*" in directory:
+            image.refuses(image.install, "leaves no place")
+        else:
+            image.install()
+            assert hooks() == written
+            assert (image.check(0), (image / plan.SAVED).exists()) == ("no drift\n", False)
+    image.slurm_conf(GLOBS.replace("/etc/slurm", spelling))
+    assert image.uninstall().count("stays, and does nothing") == 2
+    assert hooks() == [contents.PLACEHOLDER.data.decode()] * 2
+
+
+def test_uninstall_leaves_nothing_dangling_that_a_link_leads_to(site):
+    site.configure(pyxis={"importer": True})
+    site.slurm_conf(GLOBS)
+    site.install()
+    site.link("/site/prolog", PROLOG)
+    site.link("/site/importer", IMPORTER)
+    site.slurm_conf("Prolog=/site/prolog\n")
+    site.write("/etc/slurm/plugstack.conf", "optional spank_pyxis.so importer=/site/importer\n")
+    site.uninstall()
+    assert [(site / path).exists() for path in (PROLOG, IMPORTER, EPILOG)] == [True, True, False]
+
+
+def test_one_directory_under_two_names_does_not_get_both_hooks(image):
+    image.write("/etc/slurm/prolog.d/00-site", "#!/bin/sh\n")
+    image.link("/etc/slurm/epilog.d", "prolog.d")
+    image.slurm_conf("")
+    image.refuses(image.install, "are one file")
+    image.slurm_conf(GLOBS)
+    image.refuses(image.install, "leaves no place")
+
+
+def test_a_guard_still_runs_its_script_when_slurm_reaches_it_through_a_link(site):
+    def through(directory):
+        site.slurm_conf(f"Prolog=/etc/slurm/prolog.d/*\nEpilog={directory}/epilog.d/*\n")
+
+    site.link("/alias", "/etc/slurm")
+    through("/etc/slurm")
+    site.install("--replace")
+    through("/alias")
+    assert "nothing to change" in site.install("--replace")
+
+
+def test_an_enroot_that_the_hooks_would_pass_over_is_named(image):
     image.configure(enroot={"wrapper": True})
     image.write(OVERRIDE, "[Service]\nEnvironment=PATH=/opt/bin:/usr/bin\n")
     image.write("/usr/bin/enroot", "#!")

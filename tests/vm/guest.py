@@ -30,9 +30,7 @@ class Guest(Machine):
 
     def install(self, **sections):
         self.configure(**sections)
-        said = self.out(f"enroot-lifecycle install --cluster {CLUSTER_FILE}")
-        self.restart_slurmd()
-        return said
+        return self.out(f"enroot-lifecycle install --cluster {CLUSTER_FILE}")
 
     def configure(self, **sections):
         """The service and the commands follow at once. The hooks do only after `install`."""

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 from harness import squashfuse
 from lab import config, installed
@@ -105,6 +104,6 @@ def write_archive(archive, product):
 
 
 def _enroots_files():
-    enroot = Path(shutil.which("enroot", path=installed.PATH))
+    enroot = installed.enroot()
     helpers = (path for path in enroot.parent.glob("enroot-*") if "lifecycle" not in path.name)
     return [enroot, *helpers, enroot.parent.parent / "lib/enroot", installed.enroot_conf().parent]

@@ -14,8 +14,9 @@ def test_the_install_leaves_a_node_that_doctor_passes(guest):
     assert "the service answers" in guest.installed
     assert guest.out(f"systemctl is-enabled {SERVICE} {SOCKET} {TIMER}").split() == ["enabled"] * 3
     assert guest.out(f"systemctl is-active {SERVICE} {SOCKET} {TIMER}").split() == ["active"] * 3
-    environment = guest.out(f"tr '\\0' '\\n' </proc/{guest.property('slurmd', 'MainPID')}/environ")
-    assert "\nPATH=/usr/libexec/enroot-lifecycle/bin:" in f"\n{environment}"
+    assert "restart slurmd" not in guest.installed
+    assert "enroot-lifecycle" not in guest.property("slurmd", "DropInPaths")
+    assert guest.out("command -v enroot") == "/usr/local/bin/enroot"
     if pyxis_plugin():
         report = guest.ask("doctor")
         # The guest's /run is indeed small.

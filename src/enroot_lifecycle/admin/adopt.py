@@ -1,18 +1,20 @@
 """Writes the cluster file that matches a site's own settings."""
 
 import json
+import posixpath
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from enroot_lifecycle.admin.render.tree import GRACE_SECONDS
-from enroot_lifecycle.admin.site import enroot_conf, plugstack, slurm_conf
+from enroot_lifecycle.admin.site import enroot_conf, plugstack, rooted, slurm_conf
 from enroot_lifecycle.admin.site.software import Site, find_bin_dir
 from enroot_lifecycle.config import file, values
 from enroot_lifecycle.config.settings import IMPORTER, Settings
 from enroot_lifecycle.config.spelling import require_own_directory, spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
+from enroot_lifecycle.linux import programs
 from enroot_lifecycle.text import printable
 
 DEFAULTS = Settings()
@@ -116,7 +118,7 @@ def _pyxis(site: Site, draft: Draft) -> None:
     if pyxis.plugin or pyxis.entry.value.startswith("/"):
         draft.adopt("plugin", pyxis.plugin or pyxis.entry.value, place, values.word_path)
     if importer := options.get("importer"):
-        if importer == IMPORTER:
+        if rooted.same_file(site.root, importer, IMPORTER):
             draft.set("importer", True, f"from {place}")
         else:
             draft.comment(f"Pyxis keeps the site's own importer, {importer}.")
@@ -127,6 +129,8 @@ def _pyxis(site: Site, draft: Draft) -> None:
 def _enroot(site: Site, draft: Draft) -> None:
     draft.section("enroot")
     draft.set("wrapper", True, "run the node service, so that unchanged steps get their containers at once")
+    if site.enroot and posixpath.dirname(site.enroot.program) not in programs.PATH.split(":"):
+        draft.adopt("program", site.enroot.program, "slurmd's PATH", values.plain_path)
 
 
 def _precreate(site: Site, draft: Draft) -> None:
@@ -165,7 +169,7 @@ def _fit_timeout(
 
 def _cleanup(site: Site, draft: Draft) -> None:
     draft.section("cleanup")
-    draft.comment('Read `enroot-lifecycle status` for a few days, then make this "enforce".')
-    draft.set("mode", "observe", "log what would go, and remove only what we made")
+    draft.set("mode", "enforce", 'a job\'s containers go with it; "observe" only logs what would go')
+    draft.set("named", "keep", 'no named container is deleted; "idle" removes those that nobody starts')
     limits = _hook_limits(site, "epilog")
     _fit_timeout(draft, "epilog", "epilog_timeout", limits, DEFAULTS.cleanup.epilog_timeout, RENAME_SECONDS)

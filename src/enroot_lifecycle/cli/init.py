@@ -4,7 +4,8 @@ from pathlib import Path
 import click
 
 from enroot_lifecycle.admin.adopt import adopt
-from enroot_lifecycle.admin.site import slurm_conf
+from enroot_lifecycle.admin.install import slurmd_path
+from enroot_lifecycle.admin.site import enroot_conf, slurm_conf
 from enroot_lifecycle.admin.site.software import read_site
 from enroot_lifecycle.cli.common import say
 
@@ -28,7 +29,9 @@ def init(root: Path, conf: str | None) -> None:
         path = os.path.abspath(conf if live else f"/{conf.lstrip('/')}")
     else:
         path = slurm_conf.locate(root, os.environ.get("SLURM_CONF") if live else None)
-    draft = adopt(read_site(root, path))
+    elsewhere = slurmd_path.unusual_enroot(root)
+    real = elsewhere and enroot_conf.find_enroot(root, elsewhere)
+    draft = adopt(read_site(root, path, real.program if real else None))
     click.echo(draft.text, nl=False)
     for line in draft.not_adopted:
         say(f"enroot-lifecycle: not adopted: {line}", err=True)

@@ -7,7 +7,7 @@ import re
 from enroot_lifecycle.admin.doctor import problems
 from enroot_lifecycle.admin.doctor.subject import Findings, Skipped, Subject
 from enroot_lifecycle.admin.site import rooted
-from enroot_lifecycle.admin.site.enroot_conf import PATH_KEYS
+from enroot_lifecycle.admin.site.enroot_conf import PATH_KEYS, is_wrapper
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.config.template import in_home, is_personal, is_within
 from enroot_lifecycle.errors import BadInput
@@ -23,7 +23,8 @@ USERNS = "apparmor_restrict_unprivileged_userns"
 def enroot_installed(subject: Subject) -> Findings:
     program = subject.settings.enroot.program
     places = [program] if program else ["/usr/bin/enroot", "/usr/local/bin/enroot"]
-    if not subject.site.enroot and not any(rooted.is_executable(subject.root, path) for path in places):
+    real = (path for path in places if not is_wrapper(subject.root, path))
+    if not subject.site.enroot and not any(rooted.is_executable(subject.root, path) for path in real):
         yield problems.ENROOT_MISSING.at(places[0], None, "enroot is not installed")
 
 

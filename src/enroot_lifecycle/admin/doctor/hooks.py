@@ -134,7 +134,7 @@ def hooks_package(subject: Subject) -> Findings:
 def other_hooks(subject: Subject) -> Findings:
     for conflict in site_hooks.conflicts(subject.hooks_conf, subject.root, subject.settings):
         if conflict.hidden and rooted.read_bytes(subject.root, conflict.path) == guard.text(
-            conflict.path, conflict.hidden
+            guard.retired_as(subject.root, conflict.path), conflict.hidden
         ):
             continue
         problem = problems.HOOK_WIPES_PATHS if conflict.removes else problems.HOOK_DUPLICATE

@@ -319,7 +319,13 @@ WRAPPER_NOT_FOUND = _problem(
     "warning",
     "wrapper-not-found",
     "every step unpacks its own copy, and steps that share a name race",
-    "restart slurmd; if the wrapper is missing, run `enroot-lifecycle install` first",
+    "run `enroot-lifecycle install`, and restart slurmd if it says so",
+)
+EPILOG_MISSES_WRAPPER = _problem(
+    "warning",
+    "epilog-misses-wrapper",
+    "every container is unpacked into a plain directory",
+    "run `enroot-lifecycle install`",
 )
 SERVICE_NOT_ANSWERING = _problem(
     "warning",

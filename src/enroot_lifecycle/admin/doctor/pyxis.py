@@ -32,7 +32,8 @@ def pyxis_settings(subject: Subject) -> Findings:
         message = f"runtime_path is {pyxis.runtime_path}, but {ours.runtime_path} in the cluster file"
         yield problems.PYXIS_SETTING_DIFFERS.at(*place, message)
     importer = pyxis.entry.options.get("importer")
-    if subject.cluster_path and ours.importer and importer != IMPORTER and not pyxis.refuses_importer:
+    is_ours = rooted.same_file(subject.root, importer or "", IMPORTER)
+    if subject.cluster_path and ours.importer and not is_ours and not pyxis.refuses_importer:
         yield problems.PYXIS_SETTING_DIFFERS.at(
             *place, f"pyxis.importer is true, but importer={IMPORTER} is not here"
         )

@@ -4,7 +4,8 @@ from importlib.metadata import version
 
 from enroot_lifecycle.admin.doctor import problems
 from enroot_lifecycle.admin.doctor.subject import Findings, Skipped, Subject
-from enroot_lifecycle.admin.site import rooted
+from enroot_lifecycle.admin.install import public_wrapper
+from enroot_lifecycle.admin.site import enroot_conf, rooted
 from enroot_lifecycle.config.settings import WRAPPER
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.stack import slurmd
@@ -29,6 +30,17 @@ def wrapper_found(subject: Subject) -> Findings:
         )
 
 
+def epilog_finds_wrapper(subject: Subject) -> Findings:
+    if not _is_wanted(subject) or subject.settings.pyxis.container_scope != "job":
+        return
+    if enroot_conf.finds_wrapper(subject.root, slurmd.EPILOG_PATH):
+        return
+    message = "under container_scope=job an overlay needs the wrapper here, where Pyxis's epilog looks"
+    obstacle = public_wrapper.obstacle(subject.root)
+    fix = f"{obstacle}: make room there and run `install`, or use container_scope=global" if obstacle else ""
+    yield problems.EPILOG_MISSES_WRAPPER.at(public_wrapper.PATH, None, message, fix)
+
+
 def service_answers(subject: Subject) -> Findings:
     if not _is_wanted(subject):
         return
@@ -44,4 +56,4 @@ def service_answers(subject: Subject) -> Findings:
         )
 
 
-CHECKS = (wrapper_found, service_answers)
+CHECKS = (wrapper_found, epilog_finds_wrapper, service_answers)

@@ -7,11 +7,12 @@ from enroot_lifecycle.admin.doctor import problems
 from enroot_lifecycle.admin.doctor.subject import Findings, Subject
 from enroot_lifecycle.admin.install.wiring import LONGEST_TIMEOUT, impatience, short_limits
 from enroot_lifecycle.admin.render.tree import GRACE_SECONDS
-from enroot_lifecycle.admin.site import job_namespace, rooted, slurm_conf
+from enroot_lifecycle.admin.site import enroot_conf, job_namespace, rooted, slurm_conf
 from enroot_lifecycle.admin.site.software import find_bin_dir
-from enroot_lifecycle.config.settings import WRAPPER
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.config.template import fixed_part, in_home, is_within
+from enroot_lifecycle.linux import programs
+from enroot_lifecycle.stack import slurmd
 
 DEFAULT_BATCH_START_TIMEOUT = 10
 
@@ -108,10 +109,11 @@ def jail(subject: Subject) -> Findings:
                 fix = f"bind one directory to both {path} and {top}{path}, with shared propagation"
                 yield problems.PATHS_HIDDEN.at(entry.file, entry.line, message, fix)
                 break
-        if subject.settings.enroot.wrapper and not rooted.is_executable(
-            subject.root / top.lstrip("/"), WRAPPER
+        searched = slurmd.search_paths() or [programs.PATH]
+        if subject.settings.enroot.wrapper and not all(
+            enroot_conf.finds_wrapper(subject.root / top.lstrip("/"), path) for path in searched
         ):
-            fix = f"put {posixpath.dirname(posixpath.dirname(WRAPPER))} and the package in {top} too"
+            fix = f"put the package in {top} too, and the wrapper where slurmd's PATH finds it there"
             yield problems.WRAPPER_NOT_FOUND.at(
                 entry.file, entry.line, f"steps run in {top}, which lacks the wrapper", fix
             )

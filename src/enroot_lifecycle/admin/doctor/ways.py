@@ -123,9 +123,9 @@ class _Judge:
     def _no_overlay_wanted(self) -> str | None:
         if self.settings.precreate.strategy == "extract":
             return 'precreate.strategy is "extract"'
-        if self.settings.pyxis.container_scope == "job" and (why := self._unserved()):
-            return f"under container_scope=job an overlay needs the service, and {why}"
-        return None
+        if self.settings.pyxis.container_scope == "job" and not self.settings.enroot.wrapper:
+            return "under container_scope=job an overlay needs the wrapper, and enroot.wrapper is false"
+        return self._found(problems.EPILOG_MISSES_WRAPPER)
 
     def _no_place(self) -> str | None:
         if not self.subject.mounts or is_safe(place := self.subject.store, self.subject.mounts):

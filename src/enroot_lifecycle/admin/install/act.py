@@ -47,7 +47,7 @@ def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change
                 hook: (changes.aside if path in new else changes.locate)(root, path)
                 for hook, path in plan.hooks.items()
             }
-            proof.prove(where, settings)
+            proof.prove(where, settings, "so nothing was changed")
         for change in noting:
             changes.commit(root, change)
         # The socket before the service, which it would start again.
@@ -76,6 +76,10 @@ def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change
         machine.systemctl("start", SOCKET_UNIT)
         # Every time, since a new package may change no file of ours.
         machine.systemctl("restart", SERVICE_UNIT)
+    if live and plan.hooks and plan.changes:
+        # What counts is what Slurm will find, and a later change may have undone an earlier one.
+        placed = {hook: changes.locate(root, path) for hook, path in plan.hooks.items()}
+        proof.prove(placed, settings, "now that the files are in place")
 
 
 def _manifest_change(root: Path, wanted: manifest.Manifest) -> list[Change]:

@@ -9,10 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from enroot_lifecycle.admin.site.rooted import under
+from enroot_lifecycle.admin.site.rooted import entry
 from enroot_lifecycle.errors import Failure
 
 MAX_BYTES = 16 << 20
+# A change is to the name itself, and not to what it links to.
+locate = entry
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,6 @@ class Change:
     path: str  # absolute, as on a node
     before: Content | None
     after: Content | None
-
-
-def locate(root: Path, path: str) -> Path:
-    """The entry itself, not what it links to."""
-    return under(root, os.path.dirname(path)) / os.path.basename(path)
 
 
 def read(root: Path, path: str) -> Content | None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from enroot_lifecycle.admin.install import changes, contents, manifest, slurmd_path, wiring
+from enroot_lifecycle.admin.install import changes, contents, manifest, public_wrapper, slurmd_path, wiring
 from enroot_lifecycle.admin.install.changes import Change
 from enroot_lifecycle.admin.render.manual import MARK
 from enroot_lifecycle.admin.site import rooted
@@ -13,15 +13,19 @@ from enroot_lifecycle.errors import BadInput
 
 
 def drift(root: Path, cluster: file.Cluster) -> list[Change]:
-    wanted = contents.rendered(cluster)
+    wanted, stale = contents.rendered(cluster), contents.template_paths()
     # `install` puts the hooks where the site's slurm.conf finds them.
     if manifest.read(root).files and (conf := wiring.read_conf(root, cluster.settings)):
         wirings = wiring.wire(conf, root)
         wanted |= {wirings[hook].path: wanted.pop(wiring.usual_path(hook)) for hook in HOOKS}
     if manifest.read(root).files:
-        wanted |= slurmd_path.files(root, cluster.settings)
+        wanted |= public_wrapper.files(root, wanted) | slurmd_path.files(root, cluster.settings)
+        stale += slurmd_path.PATHS
+        if public_wrapper.is_ours(root):
+            stale.append(public_wrapper.PATH)
     found = []
-    for path in sorted({*wanted, *contents.template_paths()}):
+    # Of two spellings of one file, the wanted one holds.
+    for path in sorted({changes.locate(root, path): path for path in [*stale, *wanted]}.values()):
         before, after = changes.read(root, path), wanted.get(path)
         if before == after or (before and not after and MARK.encode() not in before.data):
             continue

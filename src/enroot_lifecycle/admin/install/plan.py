@@ -8,7 +8,16 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.admin.install import changes, contents, machine, manifest, slurmd_path, unmade, wiring
+from enroot_lifecycle.admin.install import (
+    changes,
+    contents,
+    machine,
+    manifest,
+    public_wrapper,
+    slurmd_path,
+    unmade,
+    wiring,
+)
 from enroot_lifecycle.admin.install.changes import Change, Content
 from enroot_lifecycle.admin.install.manifest import Manifest, digest
 from enroot_lifecycle.admin.render.manual import MARK, PATHS
@@ -16,7 +25,7 @@ from enroot_lifecycle.admin.site import guard, plugstack, rooted, site_hooks, sl
 from enroot_lifecycle.admin.site.site_hooks import HOOKS, Hook
 from enroot_lifecycle.admin.site.slurm_conf import SlurmConf
 from enroot_lifecycle.config.file import Cluster, pattern_warnings
-from enroot_lifecycle.config.settings import CLUSTER_FILE, IMPORTER, Settings
+from enroot_lifecycle.config.settings import CLUSTER_FILE, IMPORTER, WRAPPER, Settings
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.errors import BadInput, Failure, explain
 
@@ -68,8 +77,9 @@ def install(
         )
     plan.notes += slurmd_path.warnings(root, settings) + pattern_warnings(settings)
     if settings.pyxis.importer:
-        plan.notes += _importer_advice(plugstack.read(conf, root).pyxis)
-    wanted = contents.wanted(cluster, wirings, program) | slurmd_path.files(root, settings)
+        plan.notes += _importer_advice(root, plugstack.read(conf, root).pyxis)
+    wanted = contents.wanted(cluster, wirings, program)
+    wanted |= public_wrapper.files(root, wanted) | slurmd_path.files(root, settings)
     if rooted.exists(root, PACKAGED):
         # Those in /usr/local would hide the package's, and outlive its upgrades.
         wanted = {path: content for path, content in wanted.items() if path not in PATHS.values()}
@@ -79,15 +89,22 @@ def install(
             del wanted[CLUSTER_FILE]
     for path, content in wanted.items():
         planner.put(path, content)
-    for conflict in site_hooks.conflicts(conf, root, settings):
+    conflicts = site_hooks.conflicts(conf, root, settings)
+    for conflict in {changes.locate(root, each.path): each for each in conflicts}.values():
         planner.settle(conflict, wiring.movable(conflict, conf, root), replace)
-    planner.take_away([path for path in planner.ours if path not in wanted])
+    staying = {changes.locate(root, path) for path in wanted}
+    planner.take_away([path for path in planner.ours if changes.locate(root, path) not in staying])
     return planner.finish()
 
 
-def _importer_advice(pyxis: plugstack.Pyxis | None) -> list[str]:
-    if not pyxis or (entry := pyxis.entry).options.get("importer") == IMPORTER:
+def _names_importer(root: Path, pyxis: plugstack.Pyxis) -> bool:
+    return rooted.same_file(root, pyxis.entry.options.get("importer", ""), IMPORTER)
+
+
+def _importer_advice(root: Path, pyxis: plugstack.Pyxis | None) -> list[str]:
+    if not pyxis or _names_importer(root, pyxis):
         return []
+    entry = pyxis.entry
     if pyxis.refuses_importer:
         return [f"leave {entry.place} as it is, and set pyxis.importer = false: importer= needs Pyxis 0.21"]
     options = [f"{key}={value}" for key, value in {**entry.options, "importer": IMPORTER}.items()]
@@ -118,7 +135,9 @@ def uninstall(root: Path, settings: Settings, keep_cluster_file: bool, keep_serv
 class _Planner:
     def __init__(self, root: Path, settings: Settings, keep_service: bool) -> None:
         self.root, self.plan, self.before = root, Plan(), manifest.read(root)
-        self.kept = contents.SERVICE_FILES if keep_service else []
+        self.keep_service = keep_service
+        self.noted = {changes.locate(root, path): each for path, each in self.before.files.items()}
+        self.placed: dict[Path, str] = {}
         self.conf, self.slurm = wiring.read_conf(root, settings), settings.slurm
         self.routes = self._routes(self.conf) if self.conf else []
         self.files: dict[str, str] = {}
@@ -127,9 +146,14 @@ class _Planner:
         reached = [path for _, route in reversed(self.routes) for path in rooted.glob(root, route.pattern)]
         scripts = [*map(wiring.secluded_path, reversed(HOOKS)), *filter(wiring.is_our_script, reached)]
         fixed = [*contents.template_paths(), *PATHS.values(), *contents.LINKS.values(), *slurmd_path.PATHS]
+        # Links may give a file several paths, and it must be changed once.
+        spellings: dict[Path, str] = {}
+        for path in [*fixed, *scripts, public_wrapper.PATH, *self.before.files]:
+            spellings.setdefault(changes.locate(root, path), path)
         self.ours = {
             path: found
-            for path in dict.fromkeys([*fixed, *scripts, *self.before.files])
+            for path in spellings.values()
+            if path != public_wrapper.PATH or public_wrapper.is_ours(root)
             if (found := changes.read(root, path)) and self._is_ours(path, found)
         }
 
@@ -153,12 +177,15 @@ class _Planner:
         back = [RETIRED + path for path in self.before.retired]
         return [path for path in [*running, *back] if not site_hooks.is_ours(path)]
 
+    def _noted(self, path: str) -> str | None:
+        return self.noted.get(changes.locate(self.root, path))
+
     def _is_ours(self, path: str, found: Content) -> bool:
         if found.mode is None and contents.LINKS.get(os.fsdecode(found.data)) == path:
             return True
-        return self.before.files.get(path) == digest(found) or (
-            path != CLUSTER_FILE and MARK.encode() in found.data
-        )
+        if path == public_wrapper.PATH:
+            return public_wrapper.is_ours(self.root)
+        return self._noted(path) == digest(found) or (path != CLUSTER_FILE and MARK.encode() in found.data)
 
     def _change(self, path: str, after: Content | None) -> None:
         if (before := changes.read(self.root, path)) != after:
@@ -171,7 +198,7 @@ class _Planner:
 
     def _replace(self, path: str, after: Content | None) -> None:
         found = changes.read(self.root, path)
-        known = (self.before.files.get(path), after and digest(after))
+        known = (self._noted(path), after and digest(after))
         if found and digest(found) not in known and path not in contents.LINKS.values():
             self._save(path, found)
         # Whoever owns a file of ours can have root run what they like.
@@ -183,6 +210,11 @@ class _Planner:
             self.files[path] = digest(after)
 
     def put(self, path: str, content: Content) -> None:
+        if (other := self.placed.setdefault(changes.locate(self.root, path), path)) != path:
+            raise Failure(
+                f"{other} and {path} are one file, so nothing was changed",
+                "put a directory in place of the link that joins them",
+            )
         found = changes.read(self.root, path)
         if found and found.data == content.data and path == CLUSTER_FILE and path not in self.before.files:
             return
@@ -195,10 +227,12 @@ class _Planner:
 
     def take_away(self, paths: list[str]) -> None:
         # The manifest lists the files in the order of their making.
-        known = [*self.before.files, *paths]
-        for path in sorted(paths, key=known.index, reverse=True):
-            if path in self.kept:
+        known = [*self.noted, *(changes.locate(self.root, path) for path in paths)]
+        for path in sorted(paths, key=lambda path: -known.index(changes.locate(self.root, path))):
+            if self.keep_service and path in contents.SERVICE_FILES:
                 self.files[path] = digest(self.ours[path])
+            elif self.keep_service and path in public_wrapper.BOTH:
+                self._replace(path, public_wrapper.leaving(self.ours.get(WRAPPER, self.ours[path])))
             elif path == IMPORTER and (place := self._importer_named_at()):
                 self.files[path] = digest(self.ours[path])
                 self.plan.notes.append(f"{path} stays: {place} names it; remove that option, {THEN}")
@@ -213,7 +247,7 @@ class _Planner:
 
     def _importer_named_at(self) -> str | None:
         pyxis = plugstack.read(self.conf, self.root).pyxis if self.conf else None
-        return pyxis.entry.place if pyxis and pyxis.entry.options.get("importer") == IMPORTER else None
+        return pyxis.entry.place if pyxis and _names_importer(self.root, pyxis) else None
 
     def _need_of(self, path: str, going: list[str]) -> str | None:
         """Why a hook would fail without the file."""
@@ -223,10 +257,12 @@ class _Planner:
         if not self.conf and machine.is_live(self.root):
             return "slurm.conf cannot be found, and may name it"
         coming = [change.path for change in self.plan.changes if change.after]
+        gone = {changes.locate(self.root, each) for each in going}
 
         def needs_it(route: wiring.Route) -> bool:
-            others = {*rooted.glob(self.root, route.pattern), *filter(route.takes, coming)} - set(going)
-            return route.takes(path) and not (others or route.may_be_empty)
+            matches = [*rooted.glob(self.root, route.pattern), *filter(route.takes, coming)]
+            others = {changes.locate(self.root, each) for each in matches} - gone
+            return route.links_to(path) or (route.takes(path) and not (others or route.may_be_empty))
 
         for hook, route in self.routes:
             if needs_it(route):
@@ -240,8 +276,9 @@ class _Planner:
         return None
 
     def settle(self, conflict: site_hooks.Conflict, movable: bool, replace: bool) -> None:
-        path, found = conflict.path, changes.read(self.root, conflict.path)
-        guarded = guard.is_guard(self.root, path)
+        guarded = guard.is_guard(self.root, conflict.path)
+        path = guard.retired_as(self.root, conflict.path) if guarded else conflict.path
+        found = changes.read(self.root, path)
         # A link would lead elsewhere from its new place.
         guardable = bool(conflict.hidden and found and found.mode)
         if movable and replace and not guarded:

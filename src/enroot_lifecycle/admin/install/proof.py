@@ -20,7 +20,8 @@ SECONDS = 120
 ROOT = Account(uid=0, gid=0, name="root")
 
 
-def prove(hooks: dict[str, Path], settings: Settings) -> None:
+def prove(hooks: dict[str, Path], settings: Settings, outcome: str) -> None:
+    """`outcome` tells the admin what a failure leaves."""
     state, began = open_state(settings.paths), time.time()
     # The prolog notes the node's name in Slurm for the sweeper, and we know no better one.
     known = state.note("node")
@@ -63,7 +64,7 @@ def prove(hooks: dict[str, Path], settings: Settings) -> None:
             # The log has the cause, if the hook got far enough to say.
             for fault in faults and [*what_was_logged(), *faults]:
                 raise Failure(
-                    f"the {hook} does not work on this node, so nothing was changed: {fault.message}",
+                    f"the {hook} does not work on this node, {outcome}: {fault.message}",
                     fault.hint or f"syslog may say more, under job {JOB}",
                 )
     finally:

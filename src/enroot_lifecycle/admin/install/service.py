@@ -41,7 +41,7 @@ def needs(root: Path, settings: Settings) -> list[str]:
 
 
 def needed_by_jobs(node: Node, ask: Ask) -> list[str]:
-    """The service removes links that dangle, on which Pyxis's own epilog would drain the node."""
+    """Pyxis's own epilog drains the node if it must remove an overlay with the real enroot."""
     if node.settings.pyxis.container_scope != "job":
         return []
     jobs = {each.run.job for each in flatten.overlays(node) if each.run and each.run.boot == node.boot}
@@ -56,17 +56,22 @@ def advice(planned: Plan, settings: Settings, dry_run: bool) -> list[str]:
     """After `install` on a live node."""
     if not settings.enroot.wrapper:
         return parting_advice(planned)
-    notes, found = [], slurmd.finds_wrapper()
+    root, notes = Path("/"), []
+    paths = [each.split(":") for each in slurmd.search_paths()]
+    # With no slurmd running, the next one gets the PATH of its unit.
+    found = all(slurmd_path.will_find_wrapper(root, each) for each in paths)
     if not machine.has_systemd():
         serve = shlex.join([settings.hooks.python or sys.executable, "-I", "-m", "enroot_lifecycle", "serve"])
         notes.append(f"systemd is not running: keep `{serve}` running as root from boot, and restart it now")
-        return notes + [f"{RESTART} with {slurmd_path.DIRECTORY} first on its PATH"] * (not found)
+        if not found or (not paths and slurmd_path.DROP_IN in planned.after.files):
+            notes.append(f"{RESTART} with {slurmd_path.DIRECTORY} first on its PATH")
+        return notes
     if not dry_run:
         try:
             notes.append(f"the service answers, as release {client.ping()}")
         except client.Unserved as why:
             notes.append(f"warning: {why}; read `journalctl -u {SERVICE_UNIT}`")
-    if not found or any(change.path in slurmd_path.PATHS for change in planned.changes):
+    if not found or any(change.after and change.path in slurmd_path.PATHS for change in planned.changes):
         notes.append(f"{RESTART} so that it finds the wrapper: `systemctl restart slurmd`")
     return notes
 

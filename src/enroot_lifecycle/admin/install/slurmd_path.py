@@ -1,4 +1,4 @@
-"""Puts the wrapper first on slurmd's PATH, ahead of the site's own directories."""
+"""Puts the wrapper first on slurmd's PATH, where the site's own PATH does not lead to it."""
 
 import posixpath
 import re
@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from enroot_lifecycle.admin.install import machine
+from enroot_lifecycle.admin.install import machine, public_wrapper
 from enroot_lifecycle.admin.install.changes import Content
 from enroot_lifecycle.admin.install.contents import UNITS
 from enroot_lifecycle.admin.render.manual import MARK
-from enroot_lifecycle.admin.site import rooted, slurmd_unit
+from enroot_lifecycle.admin.site import enroot_conf, rooted, slurmd_unit
 from enroot_lifecycle.config.settings import WRAPPER, Settings
 from enroot_lifecycle.linux import programs
 
@@ -29,9 +29,9 @@ EnvironmentFile=-{ENVIRONMENT}
 
 
 def files(root: Path, settings: Settings) -> dict[str, Content]:
-    if not settings.enroot.wrapper:
+    if not settings.enroot.wrapper or will_find_wrapper(root, theirs := _theirs(root)):
         return {}
-    path = ":".join([DIRECTORY, *_theirs(root)])
+    path = ":".join([DIRECTORY, *theirs])
     quoted = re.sub(r'["\\]', r"\\\g<0>", path)
     text = f'# {MARK}. If slurmd\'s unit gets another PATH, run `install` again.\nPATH="{quoted}"\n'
     return {
@@ -40,17 +40,37 @@ def files(root: Path, settings: Settings) -> dict[str, Content]:
     }
 
 
+def will_find_wrapper(root: Path, directories: list[str]) -> bool:
+    """Whether a search of these directories runs the wrapper, once `install` has put it in place."""
+    places = [WRAPPER] if public_wrapper.obstacle(root) else public_wrapper.BOTH
+    for path in (f"{directory}/enroot" for directory in directories if directory.startswith("/")):
+        if any(rooted.same_file(root, path, place) for place in places):
+            return True
+        if rooted.is_executable(root, path):
+            return False
+    return False
+
+
+def unusual_enroot(root: Path) -> str | None:
+    """The enroot of slurmd's PATH, if the hooks, which have no PATH, would not find that one."""
+    theirs = enroot_conf.first_enroot(root, _theirs(root))
+    ours = enroot_conf.first_enroot(root, programs.PATH.split(":"))
+    return None if theirs and ours and rooted.same_file(root, theirs, ours) else theirs
+
+
 def warnings(root: Path, settings: Settings) -> list[str]:
-    """The wrapper must not quietly take the place of the site's own wrapper, or of another build."""
-    if not settings.enroot.wrapper or settings.enroot.program:
+    if not settings.enroot.wrapper:
         return []
-    theirs, ours = (
-        next((path for each in directories if rooted.is_executable(root, path := f"{each}/enroot")), None)
-        for directories in (_theirs(root), ("/usr/local/bin", "/usr/bin"))
-    )
-    if not theirs or (ours and rooted.under(root, ours) == rooted.under(root, theirs)):
-        return []
-    return [f'warning: the wrapper will not call {theirs}, as slurmd does; set enroot.program = "{theirs}"']
+    notes = []
+    if not settings.enroot.program and (theirs := unusual_enroot(root)):
+        fix = f'set enroot.program = "{theirs}"'
+        notes.append(f"warning: the hooks and the service will not use {theirs}, as slurmd does; {fix}")
+    if settings.pyxis.container_scope == "job" and (obstacle := public_wrapper.obstacle(root)):
+        notes.append(
+            f"warning: {obstacle}, so Pyxis's epilog cannot reach the wrapper,"
+            " and under container_scope=job each container will be a plain directory"
+        )
+    return notes
 
 
 def _theirs(root: Path) -> list[str]:

@@ -27,6 +27,7 @@ LONGEST_TIMEOUT = 65533
 class Route:
     """A pattern whose matches run as a hook."""
 
+    root: Path
     pattern: str
     place: str  # the file and line that hold it
     may_be_empty: bool
@@ -34,7 +35,19 @@ class Route:
 
     def takes(self, path: str) -> bool:
         (directory, name), (theirs, pattern) = posixpath.split(path), posixpath.split(self.pattern)
-        return fnmatchcase(directory, theirs) and fnmatchcase(name, pattern.replace("[^", "[!"))
+        if not fnmatchcase(name, pattern.replace("[^", "[!")):
+            return False
+        return fnmatchcase(directory, theirs) or any(
+            rooted.same_file(self.root, each, directory) for each in [theirs, *rooted.glob(self.root, theirs)]
+        )
+
+    def links_to(self, path: str) -> bool:
+        """Whether one of its matches would dangle without the file."""
+        file = rooted.entry(self.root, path)
+        return any(
+            rooted.entry(self.root, each) != file == rooted.under(self.root, each)
+            for each in rooted.glob(self.root, self.pattern)
+        )
 
 
 @dataclass(frozen=True)
@@ -76,9 +89,10 @@ def is_our_script(path: str) -> bool:
 
 
 def routes(conf: SlurmConf, hook: Hook, root: Path) -> list[Route]:
-    found = [
-        Route(posixpath.normpath(each.value), each.place, False) for each in conf.all(hook) if each.value
-    ]
+    def route(pattern: str, place: str, may_be_empty: bool = False, sourced: bool = False) -> Route:
+        return Route(root, rooted.tidy(root, pattern), place, may_be_empty, sourced)
+
+    found = [route(each.value, each.place) for each in conf.all(hook) if each.value]
     # A new node has no dispatcher yet that would lead to the site's script.
     sites = [replace(each, value=script_behind(each.value) or each.value) for each in conf.all(hook)]
     for script in scripts_run(replace(conf, settings=sites), hook, root):
@@ -87,12 +101,12 @@ def routes(conf: SlurmConf, hook: Hook, root: Path) -> list[Route]:
         for action in read_actions(root, script):
             place = f"{script}:{action.line}"
             if action.name in SOURCES:
-                found += [Route(posixpath.normpath(each), place, False, True) for each in action.operands]
+                found += [route(each, place, sourced=True) for each in action.operands]
             elif not action.name.startswith("run-parts"):
-                found.append(Route(action.program, place, False))
+                found.append(route(action.program, place))
             elif not any(argument.startswith("--regex") for argument in action.arguments):
-                found += [Route(posixpath.normpath(f"{each}/*"), place, True) for each in action.operands]
-    return [route for route in found if route.pattern.startswith("/") and UNKNOWN not in route.pattern]
+                found += [route(f"{each}/*", place, may_be_empty=True) for each in action.operands]
+    return [each for each in found if each.pattern.startswith("/") and UNKNOWN not in each.pattern]
 
 
 def wire(conf: SlurmConf, root: Path) -> dict[Hook, Wiring]:
@@ -132,7 +146,9 @@ def _wire(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: lis
         for setting in named
         for each in read_actions(root, script_behind(setting.value) or setting.value)
     ]
-    mentioned = any(word.startswith(posixpath.dirname(usual)) for each in actions for word in each.arguments)
+    directory = str(rooted.under(root, posixpath.dirname(usual)))
+    words = (word for each in actions for word in each.arguments if word.startswith("/"))
+    mentioned = any(str(rooted.under(root, word)).startswith(directory) for word in words)
     if mentioned or any(route.takes(usual) for route in own + others):
         usual = secluded_path(hook)
 
@@ -163,7 +179,7 @@ def _wire(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: lis
             f"{last.place}: {key}={theirs} leaves no place for {OUR_NAME}",
             f"give the {hook} a directory of its own, as in {key}={posixpath.dirname(usual)}/*",
         )
-    dispatcher = f"/etc/enroot-lifecycle/{hook}{posixpath.normpath(theirs)}"
+    dispatcher = f"/etc/enroot-lifecycle/{hook}{rooted.tidy(root, theirs)}"
     advice = f"Our {key}= line takes the place of the one at {last.place}, and still runs {theirs}."
     return Wiring(usual, dispatcher, theirs, conf_line(key, dispatcher), (advice,))
 

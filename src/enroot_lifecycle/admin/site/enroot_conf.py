@@ -4,6 +4,7 @@ enroot itself is never run: any command of root's would make its directories, an
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from enroot_lifecycle.admin.site.includes import BYTE_ORDER_MARK, Setting
 from enroot_lifecycle.config.spelling import read_path
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.linux.programs import PATH
+from enroot_lifecycle.stack import slurmd
 
 USUAL_PLACES = ("/etc/enroot/enroot.conf", "/usr/local/etc/enroot/enroot.conf")
 PATH_KEYS = {name: f"ENROOT_{name.upper()}_PATH" for name in ("runtime", "cache", "data", "temp", "config")}
@@ -82,10 +84,28 @@ class EnrootConf:
         return not setting or bool(re.fullmatch(DEFAULT_SPELLINGS[name], setting.value))
 
 
+def is_wrapper(root: Path, path: str) -> bool:
+    """Ours, under any name."""
+    return (real := rooted.under(root, path)).is_file() and slurmd.is_wrapper(str(real))
+
+
+def finds_wrapper(root: Path, search_path: str) -> bool:
+    places = (f"{directory}/enroot" for directory in search_path.split(":"))
+    return next((is_wrapper(root, path) for path in places if rooted.is_executable(root, path)), False)
+
+
+def first_enroot(root: Path, directories: Iterable[str]) -> str | None:
+    """What a search of these directories would run, but for our wrapper."""
+    places = (f"{directory}/enroot" for directory in directories if directory.startswith("/"))
+    return next((p for p in places if rooted.is_executable(root, p) and not is_wrapper(root, p)), None)
+
+
 def find_enroot(root: Path, program: str | None = None) -> Installation | None:
     """The script itself, past any wrapper; it holds its version and the place of its configuration."""
+    program = None if program and is_wrapper(root, program) else program
     for path in [program] if program else [f"{directory}/enroot" for directory in PATH.split(":")]:
-        if rooted.is_executable(root, path):
+        # A site's own launcher may be a large binary.
+        if rooted.is_executable(root, path) and rooted.under(root, path).stat().st_size <= rooted.MAX_BYTES:
             script = rooted.read_bytes(root, path).decode(errors="replace")
             version = re.search(r'ENROOT_VERSION="v?(\d{1,4})\.(\d{1,4})\.(\d{1,4})', script)
             conf = re.search(r'^config::\w+ "(/.*/enroot\.conf)"', script, re.MULTILINE)

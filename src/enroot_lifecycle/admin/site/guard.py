@@ -38,4 +38,11 @@ def is_guard(root: Path, path: str) -> bool:
 
 def original(root: Path, path: str) -> str:
     """Where the site's own text is."""
-    return RETIRED + path if is_guard(root, path) else path
+    return RETIRED + retired_as(root, path) if is_guard(root, path) else path
+
+
+def retired_as(root: Path, path: str) -> str:
+    """How the path was spelled when its script was retired. A link may lead Slurm there by now."""
+    top = rooted.under(root, RETIRED)
+    spellings = (f"/{each.relative_to(top)}" for each in top.rglob("*") if each.is_file())
+    return next((each for each in spellings if rooted.same_file(root, each, path)), path)

@@ -13,10 +13,7 @@ MAX_BYTES = 4 << 20
 
 
 def under(root: Path, path: str) -> Path:
-    """Where the node's `path` lies. Links resolve as in a chroot, so none leads out of `root`.
-
-    To reach a link itself, resolve its directory and add the name.
-    """
+    """Where the node's `path` lies. Links resolve as in a chroot, so none leads out of `root`."""
 
     def step(here: str, name: str, _: str) -> str | None:
         try:
@@ -28,6 +25,24 @@ def under(root: Path, path: str) -> Path:
         return root / walk("/", path, step)[1:]
     except OSError as error:
         raise BadInput(explain(error).message, "remove the loop of links") from None
+
+
+def entry(root: Path, path: str) -> Path:
+    """Where the name itself lies, be it a link. Two spellings of one name give the same."""
+    return under(root, os.path.dirname(path)) / os.path.basename(path)
+
+
+def same_file(root: Path, one: str, other: str) -> bool:
+    """Whether both lead to one place, where nothing need be yet."""
+    return one.startswith("/") and under(root, one) == under(root, other)
+
+
+def tidy(root: Path, path: str) -> str:
+    """As normpath, except that a `..` after a link leads where the kernel would go."""
+    above, dots, rest = f"{path}/".rpartition("/../")
+    if dots and path.startswith("/"):
+        path = os.path.join("/", under(root, above + dots).relative_to(root), rest.lstrip("/"))
+    return os.path.normpath(path)
 
 
 def exists(root: Path, path: str) -> bool:

@@ -76,12 +76,12 @@ def _called_by(script: str, root: Path) -> Iterator[str]:
             patterns += action.operands[:1]
         for pattern in patterns:
             if pattern.startswith("/") and not SYSTEM_PROGRAMS.fullmatch(pattern):
-                yield from rooted.glob(root, posixpath.normpath(pattern))
+                yield from rooted.glob(root, rooted.tidy(root, pattern))
 
 
 def conflicts(conf: SlurmConf, root: Path, settings: Settings | None = None) -> list[Conflict]:
     """One for each script. The paths are those of enroot.conf, and of `settings` if given."""
-    sites = tended = _enroot_paths(root)
+    sites = tended = _enroot_paths(root, settings.enroot.program if settings else None)
     ours, stores = [], []
     if settings:
         paths = settings.paths
@@ -112,8 +112,8 @@ def _made(action: Action) -> list[str]:
     return action.operands if makes else []
 
 
-def _enroot_paths(root: Path) -> list[str]:
-    conf = enroot_conf.read(root, enroot_conf.find_enroot(root))
+def _enroot_paths(root: Path, program: str | None) -> list[str]:
+    conf = enroot_conf.read(root, enroot_conf.find_enroot(root, program))
     templates = []
     for name in ("runtime", "cache", "data"):
         try:

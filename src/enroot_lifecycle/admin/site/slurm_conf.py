@@ -59,7 +59,9 @@ class SlurmConf:
         """With the script's full path. Its option `relative` then has the name as it was written."""
         if setting.value.startswith("/") or not setting.value:
             return setting
-        path = posixpath.normpath(self.beside(setting.value))
+        path = self.beside(setting.value)
+        # Only the files can tell where a `..` leads.
+        path = path if "/../" in path else posixpath.normpath(path)
         return replace(setting, value=path, options={"relative": setting.value})
 
     def in_force(self) -> "SlurmConf":
