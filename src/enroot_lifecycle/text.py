@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 
@@ -44,6 +43,8 @@ def redact(text: str) -> str:
     """Without the passwords and tokens that references, URLs and headers may hold."""
     if not any(sign in text for sign in ("@", "?", "Bearer ", "Basic ")):
         return text
+    import re
+
     text = re.sub(r"(^|[\s='\"]|://)([^\s/@:='\"]+):(?!//)\S+@(?!sha256:)", r"\1\2:***@", text)
     text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
     return re.sub(r"\b(Bearer|Basic) \S+", r"\1 ***", text)

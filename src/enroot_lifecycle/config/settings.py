@@ -6,13 +6,15 @@ file system (for `memory`, of the RAM) when it is a float.
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
-from typing import Any
-
 from enroot_lifecycle.config.template import fixed_part, in_home
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import from_json
 from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
 
 FORMAT = 1
 CLUSTER_FILE = "/etc/enroot-lifecycle/cluster.toml"
@@ -126,13 +128,15 @@ class Settings(Value):
     sweep: Sweep = Sweep()
 
     def to_json(self) -> str:
+        import json
+
         sections = {name: section.as_dict() for name, section in self.as_dict().items()}
         return json.dumps({"format": FORMAT, **sections}, indent=1)
 
     @classmethod
     def from_json(cls, text: str) -> Settings:
         """A key that the hook's release lacked takes its default, and one that ours lacks is passed over."""
-        sections = json.loads(text)
+        sections = from_json(text)
         if sections.get("format") != FORMAT:
             raise Failure("this hook was rendered by a newer release", "upgrade the package on this node")
         found = {}

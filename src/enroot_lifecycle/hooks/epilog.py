@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from enroot_lifecycle.cleanup import settle
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home
 from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.hooks.leases import end_leases
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.clock import Deadline, uptime_us
 from enroot_lifecycle.policy import ownership

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
 
 from enroot_lifecycle.config.settings import Settings
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.paths import list_names
 from enroot_lifecycle.policy.facts import Item
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import pwd
-from collections.abc import Iterable
-from contextlib import suppress
 
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.children import in_child, report
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 LOOKUP_SECONDS = 5
 NOGROUP = 65534

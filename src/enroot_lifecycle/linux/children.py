@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
 import select
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
 
 from enroot_lifecycle.errors import BadInput, Failure, TimedOut, explain
+from enroot_lifecycle.light import from_json, to_json
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 
-T = TypeVar("T")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any, NoReturn, TypeVar
+
+    T = TypeVar("T")
 
 SIGKILL = 9
 GRACE_MS = 1000
@@ -45,7 +48,7 @@ def in_child(
             if not (chunk := os.read(reading, 1 << 20)):
                 raise Failure(f"was killed while {doing}")
             *lines, pending = (pending + chunk).split(b"\n")
-            for kind, payload in map(json.loads, lines):
+            for kind, payload in map(from_json, lines):
                 if kind == "result":
                     result: T = payload
                     return result
@@ -107,7 +110,7 @@ def report(progress: object) -> None:
 
 
 def _send(kind: str, payload: object) -> None:
-    data = json.dumps([kind, payload]).encode() + b"\n"
+    data = to_json([kind, payload]).encode() + b"\n"
     while data and _to_parent is not None:
         data = data[os.write(_to_parent, data) :]
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
-from contextlib import suppress
-from typing import Any
+
+from enroot_lifecycle.light import from_json, suppress, to_json
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # What we put beside other things. Globs and `enroot list` skip names that start with a dot.
 TEMPORARY, STAGING, TRASH = ".tmp.", ".enroot-lifecycle-staging.", ".enroot-lifecycle-trash."
@@ -64,14 +67,14 @@ def is_being_written(name: str) -> bool:
 
 
 def write_json(path: str, content: dict[str, Any], reader: int | None = None) -> None:
-    write(path, json.dumps(content).encode(), reader=reader)
+    write(path, to_json(content).encode(), reader=reader)
 
 
 def read_json(path: str) -> dict[str, Any]:
     """Empty if the file is missing or damaged."""
     try:
         with open(path, "rb") as file:
-            content = json.loads(file.read())
+            content = from_json(file.read())
     except (OSError, ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}

@@ -6,10 +6,13 @@ import fcntl
 import os
 import struct
 import time
-from collections.abc import Callable
 
 from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.linux.clock import Deadline
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 FLOCK = "hhqqi4x"
 

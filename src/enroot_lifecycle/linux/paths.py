@@ -5,10 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Callable
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux.mounts import MountTable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 NO_FOLLOW = os.O_DIRECTORY | os.O_NOFOLLOW
 MAX_LINKS = 40

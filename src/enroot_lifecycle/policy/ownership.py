@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-
 from enroot_lifecycle.policy.facts import Holdings, Item, Record, Run
 from enroot_lifecycle.stack import pyxis
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 MADE, OWN_FORM, MATCHED, NUMBERED = "made", "own form", "matched", "numbered"
 
@@ -16,7 +17,7 @@ def words(name: str) -> list[str]:
 
 
 def numbers(name: str) -> list[str]:
-    return re.findall("[0-9]+", name)
+    return "".join(char if "0" <= char <= "9" else " " for char in name).split()
 
 
 def matches(record: Record, name: str, scope: str, patterns: Sequence[str]) -> bool:
@@ -24,6 +25,7 @@ def matches(record: Record, name: str, scope: str, patterns: Sequence[str]) -> b
     typed = pyxis.typed_name(name, scope)
     for job in {str(record.run.job), str(record.leader)}.intersection(numbers(typed) if patterns else ()):
         import fnmatch
+        import re
 
         # So that "*{job}" gives job 7 nothing of job 17's. No pattern holds a NUL of its own.
         whole = f"(?<![0-9]){job}(?![0-9])"

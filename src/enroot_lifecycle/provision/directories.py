@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import stat
-from contextlib import suppress
 
 from enroot_lifecycle.config.settings import Paths, Settings
 from enroot_lifecycle.config.template import SYSTEM_DIRECTORIES, in_home, is_personal
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import Cursor, is_ours, is_sealed

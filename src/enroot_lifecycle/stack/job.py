@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.text import is_number
 from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
 
 
 class Job(Value):

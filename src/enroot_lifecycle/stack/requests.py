@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.text import redact, shorten
 from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Any
 
 MARK = "enroot:"
 MAX_REQUESTS = 8

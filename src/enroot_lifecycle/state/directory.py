@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
-from contextlib import suppress
-from typing import Any
 
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import suppress, to_json
 from enroot_lifecycle.linux import files, locks
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.paths import our_directory
 from enroot_lifecycle.text import is_number
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 NOTE_FORMAT = 1
 COPIES = "records"
@@ -76,7 +78,7 @@ class State:
         found, content = files.read_json(path), {"format": NOTE_FORMAT, **content}
         if found != content and not files.is_newer(found, NOTE_FORMAT):
             with suppress(OSError):
-                files.write(path, json.dumps(content).encode(), mode=0o644)
+                files.write(path, to_json(content).encode(), mode=0o644)
 
     def drop_note(self, name: str) -> None:
         if self.note(name):

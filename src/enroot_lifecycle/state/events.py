@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 import time
-from contextlib import closing, suppress
-from typing import Any
 
 from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.light import from_json, suppress, to_json
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.text import printable, redact, shorten
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 FORMAT = 1
 FILE = "events.jsonl"
@@ -42,7 +43,7 @@ class Journal:
             self._syslog(priority, describe(event))
         try:
             if self.state:
-                _append(self.state, event["uid"], json.dumps(event).encode() + b"\n")
+                _append(self.state, event["uid"], to_json(event).encode() + b"\n")
         except (OSError, Failure):
             pass
 
@@ -79,10 +80,13 @@ class Journal:
         import _socket as socket
 
         try:
-            with closing(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) as sender:
+            sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            try:
                 sender.settimeout(self._syslog_seconds)
                 sender.connect("/dev/log")
                 sender.send(f"<{priority}>enroot-lifecycle[{os.getpid()}]: {line}".encode())
+            finally:
+                sender.close()
         except TimeoutError:
             self._syslog_seconds = 0
         except OSError:
@@ -112,6 +116,8 @@ def entry(
 
 def digest_in(text: str) -> str:
     """The digest that a reference holds, or the path of an image in a cache."""
+    import re
+
     found = re.search(r"(?:[@:]sha256:|-sha256-)([0-9a-f]{64})\b", text)
     return f"sha256:{found[1]}" if found else ""
 
@@ -156,7 +162,7 @@ def read(state: State, uid: int) -> list[dict[str, Any]]:
             continue
         for line in lines:
             with suppress(ValueError, RecursionError):
-                if is_whole(event := json.loads(line)):
+                if is_whole(event := from_json(line)):
                     events.append(event)
     return events
 

@@ -6,14 +6,17 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
 
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.state import events
 from enroot_lifecycle.text import is_number, printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
 
 PREFIX = ".enroot-lifecycle-log."
 MAX_BYTES = 32 << 10

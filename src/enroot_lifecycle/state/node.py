@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
 
 from enroot_lifecycle.config.settings import DISABLED_FILE, Paths, Settings, store_path
 from enroot_lifecycle.config.template import SYSTEM_DIRECTORIES, in_home
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux import clock
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable, lineage
 from enroot_lifecycle.linux.paths import Cursor, NotLocal, is_sealed

@@ -6,16 +6,18 @@ that a full disk left empty, still protects its job.
 
 from __future__ import annotations
 
-import json
 import os
-from contextlib import suppress
-from typing import Any
 
+from enroot_lifecycle.light import suppress, to_json
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.policy.facts import Record, Run
 from enroot_lifecycle.state import outcomes
 from enroot_lifecycle.state.directory import CONFIRMED, State
 from enroot_lifecycle.text import is_number
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 FORMAT = 1
 # `ensure` cannot write to a record. It leaves a link that names the image in the container itself, with this
@@ -100,7 +102,7 @@ def write(state: State, record: Record) -> None:
             files.make_directory(directory, 0o700)
             # In place, so that a kill leaves nothing else. An empty copy still names its run.
             with open(f"{directory}/{os.path.basename(path)}", "wb") as copy:
-                copy.write(json.dumps(content).encode())
+                copy.write(to_json(content).encode())
         except OSError:
             pass
 
