@@ -1,12 +1,13 @@
 """The service comes and goes on a live node. The lab has no systemd, so a script stands in for systemctl."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
 
-from harness.product import PUBLIC_WRAPPER, WRAPPER_DIRECTORY, finish_job, start_job
-from lab import features
+from harness.product import CHECKOUT, PUBLIC_WRAPPER, WRAPPER_DIRECTORY, finish_job, logged, start_job
+from lab import features, installed
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 from lab.users import ANA
@@ -15,6 +16,17 @@ pytestmark = pytest.mark.pyxis
 UNIT = "/etc/systemd/system/enroot-lifecycle.service"
 # These depend on the size and the kind of the test machine's file systems.
 MACHINE = ["--ignore=data-in-ram", "--ignore=pyxis-runtime-small"]
+RELEASE = "4e156c7"
+# A copy of the product's virtual environment, with the code of that commit.
+UNPACK_RELEASE = """
+cp -a "$1" /opt/old
+sed -i '1s,.*,#!/opt/old/bin/python,' /opt/old/bin/enroot-lifecycle
+tar -xf "$2" -C /opt/old --no-same-permissions
+cd /opt/old/lib/python*/site-packages
+rm -r enroot_lifecycle
+echo /opt/old/src >old.pth
+ln -sf /opt/old/bin/enroot-lifecycle /usr/local/bin/
+"""
 
 
 class Admin:
@@ -187,3 +199,31 @@ def test_a_slurmd_whose_path_misses_the_wrapper_needs_one_restart(admin):
     lab.set_slurmd_path(lab.run(["sh", "-c", '. /etc/enroot-lifecycle/slurmd.env; printf %s "$PATH"']).stdout)
     assert "slurmd" not in admin.install().replace("slurmd.", "")
     assert "wrapper-not-found" not in admin.doctor(status=1)[0]
+
+
+def test_an_upgrade_from_release_0_2_under_a_running_step_needs_no_restart(admin):
+    lab, archive = admin.lab, admin.lab.shared / "release.tar"
+    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT, "archive", "--output", archive]
+    parts = ["pyproject.toml", "src", "templates", "deploy"]
+    if not shutil.which("git") or subprocess.run([*git, RELEASE, *parts]).returncode:
+        pytest.skip(f"commit {RELEASE} is not here: this is a shallow clone, or no clone")
+    lab.run(["sh", "-ec", UNPACK_RELEASE, "sh", admin.product.parent, archive])
+    lab.configure(plugstack="container_scope=job")
+    first = "enroot-lifecycle init >cluster.toml; enroot-lifecycle install --cluster cluster.toml"
+    assert "restart slurmd" in lab.run(["sh", "-ec", first], "n1").stdout
+    lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
+    lab.start_service("n1")
+    step = "srun --container-image=./image.sqsh --container-mounts=$PWD:/mnt"
+    waiting = "touch /mnt/inside; until [ -e /mnt/go ]; do sleep 0.1; done; ls /bin/busybox"
+    job = lab.sbatch(f"set -e\n{step} sh -c '{waiting}'\n{step} echo next")
+    lab.until((lab.shared / "inside").exists, "the step")
+
+    said = admin.run("install")
+    assert "removed /etc/enroot-lifecycle/slurmd.env" in said and "restart slurmd" not in said
+    lab.run(["ln", "-sf", admin.product / "enroot-lifecycle", "/usr/local/bin/"])
+    lab.signal_service("n1")
+    lab.start_service("n1")
+    (lab.shared / "go").touch()
+    assert (lab.wait(job), lab.output(job)) == ("COMPLETED", "/bin/busybox\nnext\n")
+    assert [event["strategy"] for event in logged(lab, "n1", job, "made")] == ["store"] * 2
+    assert admin.run("render", "--check") == "no drift\n"

@@ -12,9 +12,8 @@ from enroot_lifecycle.admin.render import manual
 from harness import packages
 from harness.manual import section
 from harness.packages import HOME, LATER, PYTHON
-from harness.product import CHECKOUT, WRAPPER_DIRECTORY, finish_job, logged, start_job, toml
+from harness.product import CHECKOUT, PUBLIC_WRAPPER, WRAPPER_DIRECTORY, finish_job, logged, start_job, toml
 from harness.registry import Registry
-from lab import installed
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 from lab.users import ANA
@@ -156,7 +155,6 @@ def test_removal_loses_no_named_container_and_fails_no_step(node):
     node.add()
     node.install(enroot={"wrapper": True}, pyxis={"importer": True})
     lab.configure(plugstack=f"container_scope=global importer={IMPORTER}")
-    lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
     lab.start_service("n1")
     job = start_job(lab, f"{named} --container-image=./image.sqsh sh -c 'echo kept >/written'")
     assert [event["strategy"] for event in logged(lab, "n1", job, "made")] == ["store"]
@@ -169,7 +167,7 @@ def test_removal_loses_no_named_container_and_fails_no_step(node):
 
     assert "pyxis_mine a plain directory" in node.remove()
     lab.signal_service("n1")
-    assert node.has(IMPORTER) and not node.has(HOME)
+    assert node.has(IMPORTER) and not node.has(HOME) and not node.has(PUBLIC_WRAPPER)
     assert not lab.path("n1", f"/var/lib/enroot/user-{ANA.uid}/pyxis_mine").is_symlink()
     steps = f"{named} cat /written; srun --container-image={image} echo imported"
     assert re.findall("^(kept|imported)$", node.output_of(steps), re.M) == ["kept", "imported"]
@@ -185,13 +183,13 @@ def test_a_step_on_an_overlay_outlives_an_upgrade_and_a_removal(node):
     lab, step = node.lab, "srun --container-image=./image.sqsh --container-mounts=$PWD:/shared"
     node.add()
     node.install(enroot={"wrapper": True})
-    lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
     lab.start_service("n1")
     waiting = "touch /shared/inside; until [ -e /shared/go ]; do sleep 0.1; done; ls /bin/busybox"
     job = lab.sbatch(f"set -e\n{step} sh -c '{waiting}'\n{step} echo next")
     lab.until((lab.shared / "inside").exists, "the step")
     assert [event["strategy"] for event in logged(lab, "n1", job, "made")] == ["store"]
     node.add(LATER)
+    assert node.current() in node.sh(f"cat {PUBLIC_WRAPPER}")
     node.remove()
     lab.signal_service("n1")
     (lab.shared / "go").touch()

@@ -296,3 +296,15 @@ def test_a_spoiled_line_of_pyxis_is_not_taken_for_a_missing_one(image, line):
     image.write(PLUGSTACK, line)
     [refusal] = adopt(site(image)).not_adopted
     assert refusal.startswith(f"{PLUGSTACK}:1: ") and "save the file with" in refusal
+
+
+def test_what_a_failed_init_leaves_cannot_be_installed(image, tmp_path):
+    failed = run("init", "--root", image.root, "--slurm-conf", "/none.conf")
+    (cluster := tmp_path / "failed.toml").write_text(failed.stdout)
+    refused = run("install", "--root", image.root, "--cluster", cluster)
+    assert (failed.returncode, refused.returncode, refused.stdout) == (2, 2, "")
+
+
+def test_a_unit_that_cannot_be_read_does_not_stop_init(image):
+    image.write("/etc/systemd/system/slurmd.service", "[Service]\rEnvironment=PATH=/opt\r")
+    assert run("init", "--root", image.root).returncode == 0

@@ -8,6 +8,7 @@ from enroot_lifecycle.admin.install import public_wrapper
 from enroot_lifecycle.admin.install.contents import rendered
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import WRAPPER
+from enroot_lifecycle.stack.enroot import Enroot
 from harness.product import toml
 
 REAL = """#!/bin/sh
@@ -102,6 +103,14 @@ def test_the_caller_and_enroot_see_no_difference(places, arguments):
 
     places.wrapper("local")
     assert outcome("local", "real") == outcome("real")
+
+
+@pytest.mark.parametrize(("program", "wanted"), [(None, "real"), ("local", "real"), ("opt", "opt")])
+def test_the_package_calls_enroot_past_the_wrapper(places, program, wanted):
+    places.wrapper("local")
+    places.script("opt")
+    environment = {"PATH": f"{places.top}/local:{places.top}/real"}
+    assert Enroot(program and str(places.path(program)), environment).program == str(places.path(wanted))
 
 
 def test_a_wrapper_that_is_leaving_makes_no_container(places):

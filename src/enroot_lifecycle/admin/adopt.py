@@ -1,7 +1,6 @@
 """Writes the cluster file that matches a site's own settings."""
 
 import json
-import posixpath
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ from enroot_lifecycle.config.settings import IMPORTER, Settings
 from enroot_lifecycle.config.spelling import require_own_directory, spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
-from enroot_lifecycle.linux import programs
 from enroot_lifecycle.text import printable
 
 DEFAULTS = Settings()
@@ -129,7 +127,7 @@ def _pyxis(site: Site, draft: Draft) -> None:
 def _enroot(site: Site, draft: Draft) -> None:
     draft.section("enroot")
     draft.set("wrapper", True, "run the node service, so that unchanged steps get their containers at once")
-    if site.enroot and posixpath.dirname(site.enroot.program) not in programs.PATH.split(":"):
+    if site.enroot and site.enroot != enroot_conf.find_enroot(site.root):
         draft.adopt("program", site.enroot.program, "slurmd's PATH", values.plain_path)
 
 

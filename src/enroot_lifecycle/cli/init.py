@@ -1,4 +1,6 @@
 import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -8,6 +10,9 @@ from enroot_lifecycle.admin.install import slurmd_path
 from enroot_lifecycle.admin.site import enroot_conf, slurm_conf
 from enroot_lifecycle.admin.site.software import read_site
 from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.errors import BadInput
+
+UNFINISHED = "This is not a cluster file, since `enroot-lifecycle init` failed."
 
 
 @click.command()
@@ -24,16 +29,30 @@ def init(root: Path, conf: str | None) -> None:
 
     What it cannot adopt, it names on standard error and in the file.
     """
-    live = root == Path("/")
-    if conf:
-        path = os.path.abspath(conf if live else f"/{conf.lstrip('/')}")
-    else:
-        path = slurm_conf.locate(root, os.environ.get("SLURM_CONF") if live else None)
-    elsewhere = slurmd_path.unusual_enroot(root)
-    real = elsewhere and enroot_conf.find_enroot(root, elsewhere)
-    draft = adopt(read_site(root, path, real.program if real else None))
+    try:
+        draft = adopt(read_site(root, _slurm_conf(root, conf), _slurmds_enroot(root)))
+    except Exception:
+        # An empty file is a good cluster file, and with its defaults `install` would remove named containers.
+        if not sys.stdout.isatty():
+            click.echo(UNFINISHED)
+        raise
     click.echo(draft.text, nl=False)
     for line in draft.not_adopted:
         say(f"enroot-lifecycle: not adopted: {line}", err=True)
     if draft.not_adopted:
         raise SystemExit(1)
+
+
+def _slurm_conf(root: Path, named: str | None) -> str:
+    live = root == Path("/")
+    if named:
+        return os.path.abspath(named if live else f"/{named.lstrip('/')}")
+    return slurm_conf.locate(root, os.environ.get("SLURM_CONF") if live else None)
+
+
+def _slurmds_enroot(root: Path) -> str | None:
+    """`install` reports a unit that cannot be read; most sites have their enroot in the usual place."""
+    with suppress(BadInput):
+        program = slurmd_path.unusual_enroot(root)
+        return program if program and enroot_conf.find_enroot(root, program) else None
+    return None

@@ -45,7 +45,7 @@ def uninstall(cluster: str, root: Path, dry_run: bool, purge: bool, name: str | 
 
 
 def _take_away(root: Path, settings: Settings, name: str | None, had_data: bool, dry_run: bool) -> bool:
-    """What makes overlays goes first, and the service last. Returns whether anything changed."""
+    """The hooks go first, and the wrapper and the service last. Returns whether anything changed."""
     live, changed = machine.is_live(root), False
 
     def take_away(keep_service: bool) -> plan.Plan:
@@ -78,8 +78,8 @@ def _take_away(root: Path, settings: Settings, name: str | None, had_data: bool,
         advise(last)
     elif waiting or needs:
         raise Failure(
-            "the hooks are gone, but some containers are still overlays that need the service",
-            "leave the service and the package here, and run `uninstall` again later",
+            "the hooks are gone, but some overlays still need the wrapper and the service",
+            "leave those and the package here, and run `uninstall` again later",
         )
     else:
         advise(plan.Plan(notes=[note for note in last.notes if note not in planned.notes]))

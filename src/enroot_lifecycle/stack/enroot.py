@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.stack import slurmd
 from enroot_lifecycle.text import redact, shorten
 from enroot_lifecycle.value import Value
 
@@ -93,7 +94,11 @@ class Setup(Value):
 
 class Enroot:
     def __init__(self, program: str | None, environment: Mapping[str, str]) -> None:
-        self.program, self.environment = program or "enroot", dict(environment)
+        self.environment = dict(environment)
+        # Past the wrapper, which may be our own caller.
+        found = [program] if program else []
+        found += slurmd.enroots(environment.get("PATH", programs.PATH))
+        self.program = next((each for each in found if not slurmd.is_wrapper(each)), "enroot")
 
     def setup(self, deadline: Deadline) -> Setup:
         names = " ".join(
@@ -166,7 +171,7 @@ class Enroot:
 
 
 def _fault(arguments: Sequence[str], status: int, complaints: str, environment: Mapping[str, str]) -> Failure:
-    if status == 127 and complaints.startswith("timeout:"):
+    if status == 127 and re.search("^timeout:|/enroot is not installed", complaints):
         return Failure("enroot is not installed", "install it, or set enroot.program")
     if full := re.search(f".*(?:{FULL})", complaints):
         return _full_disk(full[0], complaints[: full.start()], arguments, environment)
