@@ -39,6 +39,19 @@ def pytest_configure(config):
             compileall.compile_dir(CHECKOUT / directory, quiet=2)
 
 
+def pytest_collection_modifyitems(items):
+    """A file whose tests share a lab stays on one worker, in order. Any worker takes any other test."""
+    sharing = {
+        item.path
+        for item in items
+        for definitions in item._fixtureinfo.name2fixturedefs.values()
+        if definitions[-1].scope == "module"
+    }
+    for item in items:
+        if item.path in sharing:
+            item.add_marker(pytest.mark.xdist_group(str(item.path)))
+
+
 def pytest_collection_finish():
     """Spares every test, and every fork of this process, the search of what is loaded by now."""
     gc.freeze()

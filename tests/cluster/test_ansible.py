@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from harness import deepops, packages
-from harness.product import CHECKOUT, SYSTEM_PYTHON, installed_product, toml
+from harness.once import built_once
+from harness.product import CHECKOUT, SYSTEM_PYTHON, install_product, toml
 from lab.cluster import Lab
 
 TOOLS = Path(sys.executable).parent
@@ -34,11 +35,10 @@ def test_the_role_passes_ansible_lint(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def tools():
     # The lab hides /tmp and /home, where the checkout and its tools may lie.
-    with installed_product("ansible-core") as tools:
-        yield tools
+    return built_once("ansible", lambda venv: install_product(venv, "--no-compile", "ansible-core")) / "bin"
 
 
 @pytest.fixture
@@ -56,14 +56,18 @@ def lab(tools):
             f"enroot_lifecycle_pythons=['/bin/false', '/nonexistent', '{SYSTEM_PYTHON}']\n"
         )
 
+        # By default Ansible looks for a task's result a thousand times a second.
+        (lab.shared / "ansible.cfg").write_text(
+            "[defaults]\ninternal_poll_interval = 0.05\nmodule_compression = ZIP_STORED\n"
+        )
+        environment = {"LC_ALL": "C.UTF-8", "HOME": "/tmp", "ANSIBLE_CONFIG": lab.shared / "ansible.cfg"}
+
         def play(*options, status=0, **variables):
             """Whether it changed anything, and what it printed."""
             extra = [f"-eenroot_lifecycle_{name}={value}" for name, value in variables.items()]
             command = [tools / "ansible-playbook", "-ihosts.ini", "ansible/playbook.yml", *options, *extra]
             hardened = ["sh", "-c", 'umask 077; exec "$@"', "sh", *command]
-            result = lab.run(
-                hardened, "n1", env={"LC_ALL": "C.UTF-8", "HOME": "/tmp"}, check=False, timeout=300
-            )
+            result = lab.run(hardened, "n1", env=environment, check=False, timeout=300)
             assert result.returncode == status, result.stdout + result.stderr
             return int(re.search(r"ok=\d+ +changed=(\d+)", result.stdout)[1]) > 0, result.stdout
 
