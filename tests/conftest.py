@@ -5,6 +5,7 @@ import gc
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from contextlib import ExitStack
 
@@ -60,7 +61,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(specs):
     """The product looks at every process that it can see, so no worker may see another's."""
-    if not missing():
+    if not missing() and subprocess.run([*OWN_PROCESSES, "true"], capture_output=True).returncode == 0:
         for spec in specs:
             spec.python = shlex.join([*OWN_PROCESSES, sys.executable])
 
