@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state import events
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store import layout, unmounting
 from harness.product import toml
 from harness.traced import Traced
 from lab import linux
@@ -66,7 +68,7 @@ class Site:
         self.images.mkdir()
         self.bin.mkdir()
         self._squeue, self._processes, self._numbers, self._reboots = squeue, [], itertools.count(), 0
-        self._traces = []
+        self._traces, self._more_mounts = [], []
         self.set_squeue(None)
         self.sections = {
             "paths": {
@@ -89,6 +91,9 @@ class Site:
             if process.poll() is None:
                 process.kill()
                 process.communicate()
+        self._lose_run()
+        for point in self._more_mounts:
+            linux.detach(point)
         for _ in range(self._reboots):
             linux.detach(BOOT_ID)
         shutil.rmtree(DISABLED.parent, ignore_errors=True)
@@ -108,6 +113,18 @@ class Site:
         (point := self.root / name).mkdir()
         run("mount", "-t", "tmpfs", "-o", f"mode=755,{options}", "tmpfs", point)
         return point
+
+    def add_shm(self):
+        linux.mount_tmpfs("/dev/shm", 0o1777)
+        self._more_mounts.append("/dev/shm")
+
+    def fill(self, disk):
+        run(
+            "sh",
+            "-c",
+            f"cat /dev/zero >{disk}/ballast; sync -f {disk}; cat /dev/zero >>{disk}/ballast",
+            check=False,
+        )
 
     def configure(self, **sections):
         for name, keys in sections.items():
@@ -130,12 +147,23 @@ class Site:
 
     def reboot(self):
         """What a reboot does to us: the overlays are gone, and the boot id is new."""
-        for point in self.mounts():
-            linux.detach(point)
+        self._lose_run()
         boot = self.root / f"boot-{next(self._numbers)}"
         boot.write_text(Path("/proc/sys/kernel/random/uuid").read_text())
         run("mount", "--no-canonicalize", "--bind", boot, BOOT_ID)
         self._reboots += 1
+
+    def _lose_run(self):
+        while ours := [
+            m.point
+            for m in MountTable().visible.values()
+            if m.source.startswith("enroot-lifecycle")
+            or m.point.startswith(f"{layout.RUN}/")
+            or m.point in self.mounts()
+        ]:
+            linux.detach(ours[-1])
+        for directory in (layout.MOUNTS, layout.BINDS, f"{layout.RUN}/checked"):
+            shutil.rmtree(directory, ignore_errors=True)
 
     # Running
 
@@ -256,8 +284,14 @@ class Site:
             age(path / ".lock", idle_days)
         return path
 
-    def store_path(self):
+    def store_place(self):
         return Path(store_path(self.settings.paths))
+
+    def store_path(self, place=None):
+        """Beneath its cover, if it has one."""
+        place = place or self.store_place()
+        bind = Path(layout.bind_of(place.stat())) if place.exists() else place
+        return bind if bind.is_mount() else place
 
     def store(self, user=ANA, kind=""):
         """The user's overlays and trash, the entries that they have used, and what is nobody's."""
@@ -278,11 +312,19 @@ class Site:
         return [point for point in self.mounts() if "/overlay." in point]
 
     def mounts(self):
-        """All that we have mounted in the store."""
-        ours = (m.point for m in MountTable().mounts if m.point.startswith(f"{self.root}/"))
+        """Those of overlays and entries, under /run or, from earlier releases, in the store."""
+        ours = (m.point for m in MountTable().mounts if m.point.startswith((f"{self.root}/", layout.MOUNTS)))
         return [point for point in ours if "/overlay." in point or "/image." in point]
 
+    def is_syncing(self):
+        """Whether an overlay's end still waits for its disk."""
+        state, turns = State(str(self.state)), range(unmounting.SYNCS_OF_A_USER)
+        uids = {0, *state.users()}
+        return any(state.is_locked(unmounting.sync_lock(uid, turn)) for uid in uids for turn in turns)
+
     def loop_devices(self):
+        while self.is_syncing():
+            time.sleep(0.005)
         backing = run("losetup", "--list", "--noheadings", "--output=BACK-FILE").stdout.split("\n")
         return [path for path in backing if path.startswith(f"{self.images}/")]
 
@@ -310,6 +352,7 @@ class Site:
             path.name for path in self.state.glob("users/*/[.0-9]*") if path.name not in self.records()
         ]
         unfinished += [path.name for path in self.state.glob(".tmp.*")]
+        unfinished += [path.name for path in Path(layout.MOUNTS).glob("*")]
         return names + stored + self.records() + self.mounts() + self.loop_devices() + unfinished
 
 

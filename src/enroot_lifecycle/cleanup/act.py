@@ -10,9 +10,10 @@ from enroot_lifecycle.cleanup.collector import Collector
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.cleanup.trash import delete_trash, inside
 from enroot_lifecycle.errors import Failure, explain
-from enroot_lifecycle.linux import children, removal
+from enroot_lifecycle.linux import children, mount_points, removal, syscalls
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy.facts import Decision, Holdings, Item
 from enroot_lifecycle.state import fallbacks, tallies
 from enroot_lifecycle.state.node import Node
@@ -33,7 +34,7 @@ def carry_out(
     theirs = [decision for decision in decisions if not decision.item.in_store]
     for directory in dict.fromkeys(decision.item.directory for decision in theirs):
         _discard(node, account, [d for d in theirs if d.item.directory == directory], deadline)
-    # An overlay goes only after every link to it: without it, enroot can neither remove nor replace one.
+    # An overlay goes only after every name of it: without it, enroot can neither remove nor replace one.
     gone = {decision.item.path for decision in node.removed}
     linked = {
         item.target for item in holdings.items if item.owner and not item.in_store and item.path not in gone
@@ -43,6 +44,9 @@ def carry_out(
 
 
 def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadline: Deadline) -> None:
+    decisions = [each for d in decisions if (each := _unmounted(node, d, deadline) if d.item.mounted else d)]
+    if not decisions:
+        return
     waiting = dict(enumerate(decisions))
     notes = {
         d.item.name: list(fallbacks.read(d.item.directory, account.uid, d.job or fallbacks.NO_JOB))
@@ -52,7 +56,7 @@ def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadli
 
     def discard_each() -> None:
         for index, decision in enumerate(decisions):
-            if decision.keepable and _is_newly_kept(decision.item):
+            if decision.keepable and _is_newly_kept(decision.item, decision.item.name):
                 continue
             began, complaint = time.monotonic(), ""
             try:
@@ -83,13 +87,30 @@ def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadli
             log(index, explain(error).message, 0)
 
 
-def _is_newly_kept(item: Item) -> bool:
+def _unmounted(node: Node, decision: Decision, deadline: Deadline) -> Decision | None:
+    """The decision for the empty directory beneath a named container. None if the container stays."""
+    item = decision.item
+    if decision.keepable and _is_newly_kept(item, item.path):
+        return None
+    try:
+        if os.geteuid():
+            mount_points.remove_own(item.path, deadline)
+            return decision
+        with open_directory(item.directory) as cursor:
+            syscalls.unmount(f"/proc/self/fd/{cursor.fd}/{item.name}")
+            return decision.replace(item=item.replace(inode=os.lstat(item.name, dir_fd=cursor.fd).st_ino))
+    except (OSError, Failure) as error:
+        node.log_failure(item.uid, decision.job, item.path, explain(error).message)
+        return None
+
+
+def _is_newly_kept(item: Item, path: str) -> bool:
     """`keep` cannot take the lock, so its mark is read once more, just before the name goes."""
     # A link of the user's own may lead to a file system that hangs.
     if item.target and not item.owner:
         return False
     try:
-        marked = os.lstat(f"{item.name}/{KEPT}{item.inode}").st_ctime
+        marked = os.lstat(f"{path}/{KEPT}{item.mark}").st_ctime
     except OSError:
         return False
     # A mark in an overlay's image shows here and never to the plan, and must not hold it for good.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from enroot_lifecycle.cleanup.trash import delete_trash
 from enroot_lifecycle.errors import Failure, TimedOut, explain
@@ -15,10 +14,10 @@ from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.linux.space import Amount, lacking, space_at
 from enroot_lifecycle.policy import entries as policy
 from enroot_lifecycle.policy import space
-from enroot_lifecycle.policy.facts import Decision, Item, key_of
+from enroot_lifecycle.policy.facts import Decision, Item
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import entries, overlay, seal
+from enroot_lifecycle.store import cover, earlier, entries, overlay, unmounting
 from enroot_lifecycle.store.layout import READER, USE, Store, image_lock
 
 
@@ -28,7 +27,7 @@ class Collector:
 
     def discard(self, decisions: Iterable[Decision], deadline: Deadline) -> None:
         """Move those that lie in this store to its trash."""
-        unpinned = set()
+        held: list[int] = []
         for decision in decisions:
             item, began = decision.item, time.monotonic()
             if not (item.image and item.path.startswith((f"{self.store.path}/", f"{self.store.old_path}/"))):
@@ -36,8 +35,7 @@ class Collector:
             others = {uid: entries.source_for(self.store, uid, item) for uid in item.users if uid != item.uid}
             try:
                 if item.kind == "overlay":
-                    self.take_down(item.path, deadline)
-                    unpinned.add(key_of(item.image))
+                    self._take_down(item.path, held, deadline)
                 elif not self._discard_entry(item, deadline):
                     continue
             except (OSError, Failure) as error:
@@ -48,10 +46,18 @@ class Collector:
                     self.node.journal.log(
                         uid, None, "removed", source or item.name, decision.reason, kind="image"
                     )
-        self.unshield(unpinned, deadline)
+        if held:
+            unmounting.let_go(self.node.state, item.uid, held)
 
     def take_down(self, path: str, deadline: Deadline) -> None:
-        overlay.unmount(path)
+        held: list[int] = []
+        try:
+            self._take_down(path, held, deadline)
+        finally:
+            unmounting.let_go(self.node.state, int(os.path.basename(os.path.dirname(path))), held)
+
+    def _take_down(self, path: str, held: list[int], deadline: Deadline) -> None:
+        overlay.unmount(path, held)
         if os.path.lexists(f"{path}/{READER}"):
             from enroot_lifecycle.store import lazy
 
@@ -74,20 +80,12 @@ class Collector:
             if not item.broken and any(os.lstat(note).st_mtime > item.last_use for note in notes):
                 return False
             if there := os.path.lexists(item.path):
-                seal.unshield(item.path)
+                earlier.unbind(item.path)
                 removal.to_trash(item.path, deadline)
+            cover.forget(item.path)
             for note in notes:
                 files.remove(note)
             return there or bool(notes)
-
-    def unshield(self, keys: Iterable[str], deadline: Deadline) -> None:
-        """Of those images' entries, the ones that no overlay stands on. A sweep does what this cannot."""
-        for key in keys:
-            with suppress(OSError, TimedOut), self.node.state.lock(image_lock(key), deadline.within(1)):
-                pins = self.store.pins()
-                for name in self.store.copies_of(key):
-                    if not policy.is_pinned(name, pins):
-                        seal.unshield(self.store.entry(name))
 
     def empty_trash(self, uids: Iterable[int], deadline: Deadline, quietly: bool = False) -> None:
         for uid in uids:

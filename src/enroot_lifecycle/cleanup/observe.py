@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -16,19 +17,20 @@ from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.files import STAGING, TRASH
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.paths import NO_FOLLOW, Cursor, NotLocal, open_directory
-from enroot_lifecycle.policy.facts import NAME, Holdings, Item
+from enroot_lifecycle.policy.facts import NAME, Holdings, Item, Tie
 from enroot_lifecycle.policy.plan import UNPACKING
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.state import events, fallbacks, records
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import ENSURED, KEPT
-from enroot_lifecycle.store.layout import Store
+from enroot_lifecycle.store.layout import MOUNTS, Store, overlay_behind
 from enroot_lifecycle.text import is_number
 from enroot_lifecycle.value import Value
 
 if TYPE_CHECKING:
     from enroot_lifecycle.linux.processes import Usage
 
+MOUNT_POINT = "it is a mount point"
 HEX = frozenset("0123456789abcdef")
 
 
@@ -53,6 +55,8 @@ def _kind(name: str, role: str) -> str | None:
         return "staging"
     if role == "temp":
         return None
+    if role == "moved":
+        return "other"
     if fallbacks.job_of(name) is not None:
         return "note"
     return "container" if name.startswith(pyxis.PREFIX) else "other"
@@ -67,7 +71,14 @@ class Observer:
         self.stores = Store.find_all(node.settings.paths, self.mounts, node.state)
         self.passed_over: list[str] = []
         self._listed: set[str] = set()
+        self._absent: set[str] = set()
         self._listings: dict[tuple[str, str], dict[int, list[Item]]] = {}
+        self._stored: dict[int, list[Item]] = {}
+
+    def _in_stores(self, uid: int) -> list[Item]:
+        if uid not in self._stored:
+            self._stored[uid] = [item for store in self.stores for item in store.items(uid, self.node.state)]
+        return self._stored[uid]
 
     def holdings(self, owner: Owner) -> Holdings:
         uid, state = owner.account.uid, self.node.state
@@ -77,25 +88,53 @@ class Observer:
             for record in records.read(state, uid)
         ]
         data = [*owner.data, *(record.data for record in found if record.data and record.before is not None)]
-        stored = [item for store in self.stores for item in store.items(uid, state)]
-        # Without its record, a named overlay is taken to be linked where the cluster file says.
+        # Without its record, a named overlay is taken to have its name where the cluster file says.
         stored = [
-            i.replace(home=i.home or next(iter(owner.data), None)) if i.owner == NAME else i for i in stored
+            i.replace(home=i.home or next(iter(owner.data), None)) if i.owner == NAME else i
+            for i in self._in_stores(uid)
         ]
-        data += [item.home for item in stored if item.owner == NAME and item.home]
-        places = [(path, "container") for path in dict.fromkeys(data)] + list(owner.others)
+        named = [item for item in stored if item.owner == NAME and item.home]
+        data += [item.home for item in named if item.home and not item.moved]
+        places = {item.home or "": "moved" for item in named} | dict.fromkeys(data, "container")
+        imports = (f"{self.node.settings.pyxis.runtime_path}/{uid}", "import")
         items: dict[str, Item] = {}
         problems = []
-        for path, role in [*places, (f"{self.node.settings.pyxis.runtime_path}/{uid}", "import")]:
+        for path, role in [*places.items(), *owner.others, imports]:
             try:
-                items |= {item.path: item for item in self.listing(path, role).get(uid, ())}
+                theirs = self.listing(path, role).get(uid, ())
             except OSError as error:
-                if role == "container":
-                    problems.append(explain(error).message)
-        listed = self._listed.intersection(data)
+                problems += [explain(error).message] * (role == "container")
+                theirs = self._by_name(path, stored) if error.errno == errno.EOVERFLOW else []
+            items |= {item.path: item for item in theirs if role != "moved" or item.owner}
+        # A directory that has been deleted is as good as listed, unless its whole disk is away.
+        disks = {item.home: item.disk for item in named if item.home and item.disk}
+        listed = {
+            path
+            for path in places
+            if (path in self._listed or (path in disks and path in self._absent))
+            and disks.get(path, disk := self.mounts.covering(path).point) == disk
+        }
+        stored = [self._with_other_names(item, items) if item.owner == NAME else item for item in stored]
         return Holdings(
             uid=uid, records=found, items=[*items.values(), *stored], problems=problems, listed=listed
         )
+
+    def _by_name(self, path: str, stored: Sequence[Item]) -> list[Item]:
+        """The overlays' containers in a directory that holds too many names to list."""
+        with suppress(OSError, Failure), open_directory(path, self.mounts) as cursor:
+            labels = {item.label for item in stored if item.label and item.home == path}
+            return [
+                item for label in labels if (item := self._item(cursor, label, "container")) and item.owner
+            ]
+        return []
+
+    def _with_other_names(self, overlay: Item, seen: Collection[str]) -> Item:
+        """Its owner may have moved the directory that holds its name."""
+        if overlay.busy or not (root := self.mounts.visible.get(overlay.target or "")):
+            return overlay
+        parts = [each.point for each in self.mounts.mounts if each.device == root.device and each.root != "/"]
+        known = not parts or any(point in seen for point in parts)
+        return overlay if known else overlay.replace(busy=f"it is mounted at {parts[0]}")
 
     def listing(self, path: str, role: str, local_only: bool = True) -> dict[int, list[Item]]:
         """The directory's items by owner; none if other nodes may share it, or a user's link leads to it."""
@@ -109,6 +148,7 @@ class Observer:
                 self._listed.add(path)
             except FileNotFoundError:
                 by_owner = {}
+                self._absent.add(path)
             except Failure as error:
                 if role == "container" or not isinstance(error, NotLocal):
                     self.passed_over.append(error.message)
@@ -124,17 +164,19 @@ class Observer:
             device=cursor.status.st_dev,
             in_ram=self.mounts.covering(cursor.path).kind in IN_RAM,
         )
-        if kind == "other" and name.startswith("."):
-            # Not a container to enroot, but a link that a user has hidden still holds its overlay.
-            with suppress(OSError):
-                link = self._link(item, cursor.below(os.readlink(name, dir_fd=cursor.fd)))
-                return link if link.owner == NAME else None
-            return None
-        if item.path in self.mounts.visible:
-            return item.replace(busy="it is a mount point", changed=cursor.status.st_ctime)
+        # Not a container to enroot, but a name that a user has hidden still holds its overlay.
+        hidden = kind == "other" and name.startswith(".")
+        mount = self.mounts.visible.get(item.path)
+        if mount and mount.kind != "overlay":
+            return None if hidden else item.replace(busy=MOUNT_POINT, changed=cursor.status.st_ctime)
         try:
             status = os.lstat(name, dir_fd=cursor.fd)
             item = item.replace(uid=status.st_uid, inode=status.st_ino, changed=status.st_ctime)
+            item = item.replace(mark=item.inode)
+            if kind in ("container", "other", "staging") and (name_of := self._as_name(cursor, item, status)):
+                return name_of if name_of.owner == NAME or not hidden else None
+            if mount or hidden:
+                return None if hidden else item.replace(busy=MOUNT_POINT)
             if kind in ("import", "layer", "note"):
                 used = max(status.st_atime, status.st_mtime)
                 used = status.st_ctime if used > time.time() else used
@@ -152,29 +194,49 @@ class Observer:
         except OSError as error:
             return item.replace(busy=f"cannot look at it: {explain(error).message}")
 
+    def _as_name(self, cursor: Cursor, item: Item, status: os.stat_result) -> Item | None:
+        """The item as a name of one of its owner's overlays, if it is one."""
+        if stat.S_ISLNK(status.st_mode):
+            target = cursor.below(os.readlink(item.name, dir_fd=cursor.fd))
+            if not (behind := overlay_behind(self.stores, item.uid, target)):
+                return None
+            if behind.run:
+                return item.replace(
+                    kind="container", run=behind.run, owner=behind.owner, target=behind.target
+                )
+            overlay = next((each for each in self._in_stores(item.uid) if each.path == behind.path), behind)
+            return self._name_of(overlay, item.replace(link=target, place=behind.place))
+        tied = [(overlay, overlay.tie) for overlay in self._in_stores(item.uid) if overlay.tie]
+        if mount := self.mounts.visible.get(item.path):
+            for overlay, tie in tied:
+                root = self.mounts.visible.get(f"{MOUNTS}/{overlay.name}/root")
+                if root and root.device == mount.device:
+                    place = mount.root.removesuffix("//deleted")[1:]
+                    return self._name_of(overlay, item.replace(mounted=True, inode=tie.inode, place=place))
+        elif stat.S_ISDIR(status.st_mode) and (
+            fitting := [pair for pair in tied if _fits(*pair, item, status)]
+        ):
+            overlay, tie = max(fitting, key=lambda pair: (pair[1].made == status.st_mtime_ns, pair[1].made))
+            return self._name_of(overlay, item.replace(place=tie.place))
+        return None
+
+    def _name_of(self, overlay: Item, item: Item) -> Item:
+        item = item.replace(owner=NAME, target=overlay.target, busy=overlay.busy)
+        if overlay.tie:
+            item = item.replace(mark=overlay.tie.mark, changed=overlay.tie.made / 1e9)
+        # Root reads the upper directory, which is there even while the overlay is not mounted.
+        top = overlay.target if os.geteuid() else f"{overlay.path}/private/upper"
+        with suppress(OSError, Failure), open_directory(f"{top}/{item.place}", self.mounts) as cursor:
+            return _with_times(item, cursor.fd)
+        return item
+
     def _link(self, item: Item, target: str) -> Item:
-        for store in self.stores:
-            if store.is_foreign(target):
-                return item.replace(busy="a newer release made it")
-            if behind := store.overlay_behind(item.uid, target):
-                item = item.replace(run=behind.run, owner=behind.owner, target=behind.target)
-                if behind.run:
-                    return item.replace(kind="container")
-                return self._with_overlays_times(item, behind, target)
+        if any(store.is_foreign(target) for store in self.stores):
+            return item.replace(busy="a newer release made it")
         # `ensure` gives the prolog's container a second name by a link beside it.
         job = _job_in(item.name)
         beside = os.path.dirname(target) == item.directory and _job_in(target) == job
         return item.replace(target=target, ensured=job if beside else None)
-
-    def _with_overlays_times(self, item: Item, overlay: Item, target: str) -> Item:
-        """From the upper directory, which is there even while the overlay is not mounted."""
-        upper = f"{overlay.path}/private/upper{target.removeprefix(overlay.target or '')}"
-        with (
-            suppress(OSError, Failure),
-            open_directory(target if os.geteuid() else upper, self.mounts) as cursor,
-        ):
-            return _with_times(item, cursor.fd)
-        return item
 
     def state_files(self) -> Iterator[Item]:
         """Those that can outlive their use: half-written files, and logs."""
@@ -203,6 +265,16 @@ class Observer:
         return holdings.replace(items=[marked(item) for item in holdings.items])
 
 
+def _fits(overlay: Item, tie: Tie, item: Item, status: os.stat_result) -> bool:
+    """Whether the directory is the overlay's placeholder. An inode's number alone is soon another's."""
+    if status.st_ino == tie.inode and status.st_mtime_ns == tie.made:
+        return True
+    # It may have been touched, or restored from a backup.
+    return not stat.S_IMODE(status.st_mode) & 0o777 and (
+        status.st_ino == tie.inode or item.name == overlay.label
+    )
+
+
 def _job_in(name: str) -> int | None:
     number = name.rpartition("_")[2]
     return int(number) if is_number(number) else None
@@ -228,7 +300,7 @@ def _look_inside(cursor: Cursor, item: Item) -> Item:
 
 def _with_times(item: Item, container: int) -> Item:
     with suppress(FileNotFoundError):
-        item = item.replace(kept=os.lstat(f"{KEPT}{item.inode}", dir_fd=container).st_ctime)
+        item = item.replace(kept=os.lstat(f"{KEPT}{item.mark}", dir_fd=container).st_ctime)
     # Each start of a container touches its .lock; all other times in it are the image's. A user can set
     # the mtime to the future, but not the ctime.
     with suppress(FileNotFoundError):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from enroot_lifecycle.cleanup import act, settle
+from enroot_lifecycle.cleanup import act, settle, tend
 from enroot_lifecycle.cleanup.collector import Collector
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, note_key
@@ -17,11 +17,11 @@ from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.space import Amount
 from enroot_lifecycle.policy import space
-from enroot_lifecycle.policy.facts import NAME, Decision, Item, Record, key_of
+from enroot_lifecycle.policy.facts import Decision, Item, Record
 from enroot_lifecycle.policy.plan import debris as judge_debris
 from enroot_lifecycle.state.directory import CONFIRMED
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store import named, seal, stranded
+from enroot_lifecycle.store import cover, seal, stranded, unmounting
 from enroot_lifecycle.store.entries import make_durable
 
 SQUEUE_SECONDS = 60
@@ -55,7 +55,21 @@ def sweep(node: Node, ask_slurm: Ask, dry_run: bool = False, uid: int | None = N
     except TimedOut:
         return Report(dry_run, skipped=True)
     with lock:
+        _tend_all(node, uid)
         return _Sweep(node, ask_slurm, dry_run, uid).run()
+
+
+def _tend_all(node: Node, only: int | None) -> None:
+    """First, so that the plan finds the names that this frees."""
+    if os.geteuid():
+        return
+    cover.keep_up_all(node)
+    stores, deadline = Observer(node).stores, Deadline(node.settings.sweep.timeout / 4)
+    for uid in sorted({uid for store in stores for uid in store.users() if only in (None, uid)}):
+        with suppress(TimedOut):
+            tend.tend(node, uid, deadline.within(USER_SECONDS))
+    if only is None and not is_disabled():
+        unmounting.drop_homeless(node, stores)
 
 
 def under_enforce(report: Report, ask_slurm: Ask) -> list[Entry]:
@@ -101,10 +115,6 @@ class _Sweep:
             files.remove(decision.item.path)
             self.node.journal.log(0, None, "removed", decision.item.path, decision.reason, kind="debris")
         self._act(planned)
-        for held in self.planner.holdings:
-            with suppress(TimedOut):
-                if any(item.owner == NAME for item in held.items):
-                    named.revive(self.node, held.uid, self.deadline.within(USER_SECONDS))
         report.removed += debris
         if planner.whole:
             paths, state = self.node.settings.paths, self.node.state
@@ -187,15 +197,7 @@ class _Sweep:
                     Observer(node), self.planner.owners[uid], Deadline(self.deadline.left() / turns_left)
                 )
         for store in [] if is_disabled() else self.planner.observer.stores:
-            collector, images = Collector(node, store), [d for d in going.values() if d.item.kind == "image"]
-            collector.evict(images, self.deadline)
-            shielded = (
-                item
-                for item in self.planner.entries
-                if f"{item.path}/private" in self.planner.observer.mounts.visible
-            )
-            collector.unshield({key_of(item.image or "") for item in shielded}, self.deadline)
-
+            Collector(node, store).evict([d for d in going.values() if d.item.kind == "image"], self.deadline)
         trash = [d for d in going.values() if d.item.kind == "trash" and not os.path.lexists(d.item.path)]
         report.removed = [*node.removed, *trash, *map(self._about, node.dropped)]
         report.failed = node.failures

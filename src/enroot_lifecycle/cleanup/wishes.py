@@ -75,14 +75,14 @@ class Wishes:
         return self._judge(*self._find(item.path)[1:])[0]
 
     def _is_unmounted(self, item: Item) -> bool:
-        return item.owner == NAME and item.target not in self.node.state.mounts.visible
+        return item.owner == NAME and not (item.mounted or (item.link and os.path.isdir(item.path)))
 
     def _change_mark(self, item: Item, change: Callable[[str], None]) -> None:
         if self._is_unmounted(item):
             raise Failure(f"{item.name} is not mounted since the node's reboot", "try again inside a job")
         try:
             inside(
-                item.directory, self.account, lambda: change(f"{item.name}/{KEPT}{item.inode}"), self.deadline
+                item.directory, self.account, lambda: change(f"{item.name}/{KEPT}{item.mark}"), self.deadline
             )
         except (OSError, Failure) as error:
             hint = "its owner must be able to write to its top directory"

@@ -19,9 +19,10 @@ from enroot_lifecycle.cli.status import forecast, forecast_json
 from enroot_lifecycle.config import file, values
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux import files
+from enroot_lifecycle.provision import flatten
 from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state.events import Journal
-from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.state.node import Node, is_disabled
 from enroot_lifecycle.text import size
 
 GRACE_SECONDS = 30
@@ -105,6 +106,8 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
             failure = Failure(explain(error).message, "make its directory, or change sweep.metrics_file")
             journal.fail(0, None, "failed", "the metrics", failure)
             report.error = report.error or failure
+    if not (dry_run or report.skipped or is_disabled()) and uid is None and os.geteuid() == 0:
+        flatten.flatten_misplaced(node, ask)
     return report
 
 

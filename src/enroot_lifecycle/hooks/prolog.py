@@ -79,9 +79,9 @@ class _Prolog:
         if cleared:
             settle.finish(Observer(node), owner, cleared, self.making_deadline.within(STEP_SECONDS))
         if self.has_named_overlays:
-            from enroot_lifecycle.store.named import revive
+            from enroot_lifecycle.cleanup.tend import tend
 
-            revive(node, job.uid, self.deadline.within(STEP_SECONDS))
+            tend(node, job.uid, self.deadline.within(STEP_SECONDS))
         if requests and not (self.settings.enroot.wrapper and self._handed_over(node, record, requests)):
             from enroot_lifecycle.provision.precreate import Requests
 

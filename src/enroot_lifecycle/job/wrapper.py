@@ -32,6 +32,10 @@ def may_share(name: str, caller: int | str) -> bool:
 def main(action: str, *arguments: str) -> int:
     job = os.environ.get("SLURM_JOB_ID", "")
     try:
+        if action in ("tend", "unmount"):
+            from enroot_lifecycle.provision import own_names
+
+            return own_names.main(action, *arguments)
         if action != "create":
             client.ask(action, job, *arguments)
             return DONE

@@ -19,6 +19,7 @@ class Mount(Value):
     point: str
     kind: str
     noexec: bool = False
+    source: str = ""
 
 
 def unescape(field: str) -> str:
@@ -46,9 +47,16 @@ class MountTable:
         by_id: dict[str, tuple[str, Mount]] = {}
         for line in filter(None, os.fsdecode(text).split("\n")):
             own, parent, device, root, point, rest = line.split(" ", 5)
-            kind = rest.partition(" - ")[2].partition(" ")[0]
+            kind, source, _ = rest.partition(" - ")[2].split(" ", 2)
             noexec = ",noexec" in rest.partition(" ")[0]
-            mount = Mount(device=device, root=unescape(root), point=unescape(point), kind=kind, noexec=noexec)
+            mount = Mount(
+                device=device,
+                root=unescape(root),
+                point=unescape(point),
+                kind=kind,
+                noexec=noexec,
+                source=source,
+            )
             by_id[own] = parent, mount
         self.mounts = [mount for _, mount in by_id.values()]
         children: dict[str, dict[str, str]] = {}

@@ -11,7 +11,8 @@ import os
 from collections.abc import Iterable
 
 from enroot_lifecycle.linux.children import report
-from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.linux.files import STAGING
+from enroot_lifecycle.linux.mounts import Mount, MountTable
 
 GONE = (errno.ENOENT, errno.ESRCH, errno.EINVAL)
 # The unit of work is one open file. These cost about as much, in time or in memory.
@@ -70,9 +71,16 @@ class _View:
             self._directories[directory] = key_of(*self.table.locate(directory or "/"))
         return f"{self._directories[directory]}{name}/"
 
-    def mounted(self) -> list[str]:
-        # Every new namespace gets a copy of each overlay, whole; only a mount of a part shows use.
-        return [key_of(mount.device, mount.root) for mount in self.table.mounts if mount.root != "/"]
+    def parts(self) -> dict[str, Mount]:
+        """Every new namespace gets a copy of each overlay, whole; only a mount of a part can show use.
+
+        Each is given by its device and by where it is mounted, which read the same in all its copies.
+        """
+        found = {}
+        for mount in (mount for mount in self.table.mounts if mount.root != "/"):
+            above, _, name = mount.point.rpartition("/")
+            found[f"{mount.device}{mount.root} {key_of(*self.table.locate(above or '/'))}{name}"] = mount
+        return found
 
 
 class Scan:
@@ -84,7 +92,18 @@ class Scan:
         self._ours = _View(table, "/")
         self._views: dict[tuple[str, str], _View] = {}
         self._left = 0
-        self._report(0, self._ours.mounted())
+        # A named container is mounted on its name, used or not.
+        self._names = {
+            where
+            for where, mount in self._ours.parts().items()
+            if mount.kind == "overlay"
+            and os.path.basename(mount.point).startswith((os.path.basename(mount.root), STAGING))
+        }
+        self._report_mounts(0, self._ours)
+
+    def _report_mounts(self, pid: int, view: _View) -> None:
+        parts = (mount for where, mount in view.parts().items() if where not in self._names)
+        self._report(pid, [key_of(mount.device, mount.root) for mount in parts])
 
     def read(self, pids: Iterable[int], allowance: int) -> bool:
         """False if the allowance did not last."""
@@ -158,7 +177,7 @@ class Scan:
 
     def _read_mounts(self, base: str, pid: int, root: str) -> _View:
         view = _View(MountTable(text=self._read_table(f"{base}/mountinfo", BYTES_OF_MOUNTS)), root)
-        self._report(pid, view.mounted())
+        self._report_mounts(pid, view)
         return view
 
     def _open_files(self, base: str) -> list[str]:

@@ -45,7 +45,10 @@ def discard(name: str, inode: int, deadline: Deadline) -> None:
         except TimedOut:
             raise Failure("an unpacking has taken it over") from None
     else:
-        to_trash(name, deadline)
+        try:
+            os.rmdir(name)
+        except OSError:
+            to_trash(name, deadline)
 
 
 def clear(path: str, deadline: Deadline | None = None) -> None:

@@ -9,7 +9,7 @@ import os
 from enroot_lifecycle.linux.children import SIGKILL
 
 AT_FDCWD = -100
-AT_EMPTY_PATH = 0x1000
+AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
 RENAME_NOREPLACE = 1
 PR_SET_PDEATHSIG, PR_GET_PDEATHSIG = 1, 2
 PR_SET_DUMPABLE = 4
@@ -17,7 +17,7 @@ CAPABILITIES_V3 = 0x20080522
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
 RLIMIT_DATA = 2
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT = 1, 2, 4, 8, 32
-MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
 MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 1, 2, 8
 OPEN_TREE_CLONE = 1
 MOVE_MOUNT_F_EMPTY_PATH = 4
@@ -96,6 +96,13 @@ def make_mounts_slaves() -> None:
     _call("mount", "none", "/", 0, MS_REC | MS_SLAVE, 0)
 
 
+def leave_all_mounts_but(point: str) -> None:
+    """Make it the root of this process's own mount namespace, and drop the rest."""
+    os.chdir(point)
+    _call("pivot_root", ".", ".")
+    unmount(".", MNT_DETACH)
+
+
 def set_file_owner(uid: int) -> None:
     """Change the uid that file systems see, and keep every capability and the tie to the parent."""
     parent, signal = os.getppid(), ctypes.c_int()
@@ -115,7 +122,13 @@ def unmount(target: str, flags: int = 0) -> None:
 
 def copy_mount(source: str) -> int:
     """A bind mount that is attached nowhere yet."""
-    return _call("syscall", SYS_OPEN_TREE, AT_FDCWD, source, OPEN_TREE_CLONE | os.O_CLOEXEC, about=source)
+    flags = OPEN_TREE_CLONE | AT_SYMLINK_NOFOLLOW | os.O_CLOEXEC
+    return _call("syscall", SYS_OPEN_TREE, AT_FDCWD, source, flags, about=source)
+
+
+def make_private(copy: int) -> None:
+    attributes = bytes((ctypes.c_uint64 * 4)(0, 0, MS_PRIVATE, 0))
+    _call("syscall", SYS_MOUNT_SETATTR, copy, "", AT_EMPTY_PATH, attributes, len(attributes))
 
 
 def attach_mount(copy: int, name: str, directory: int) -> None:

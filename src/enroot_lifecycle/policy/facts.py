@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from enroot_lifecycle.value import Value
 
-# Who an overlay belongs to. A job's and a step's go with the job; a name's lives as long as its link.
+# Who an overlay belongs to. A job's and a step's go with the job; a name's lives as long as that name.
 JOB, STEP, NAME = "job", "step", "name"
 
 
@@ -43,6 +43,15 @@ class Record(Value):
     left: Sequence[str] | None = None  # the containers that were the job's when it ended
 
 
+class Tie(Value):
+    """What ties a named container's overlay to the empty directory that it is mounted on."""
+
+    inode: int
+    made: int  # that directory's mtime, in nanoseconds
+    mark: int  # the number that a keep's mark bears
+    place: str  # of the container, within the overlay
+
+
 class Item(Value):
     """Something on disk.
 
@@ -67,12 +76,19 @@ class Item(Value):
     broken: str = ""  # why it is of no use to anyone
     lossy: bool = False  # an entry of the store that has lost files
     foreign: bool = False  # an overlay of a format that this release does not know
-    owner: str | None = None  # of an overlay, or of a link to one
+    owner: str | None = None  # of an overlay, or of a name that leads to one
     run: Run | None = None  # likewise, unless its owner is a name
-    home: str | None = None  # the data directory in which an overlay was linked
+    home: str | None = None  # the data directory in which an overlay has its name
+    disk: str | None = None  # the mount point that held that directory
+    moved: bool = False  # its owner has renamed that directory, so it is no data directory any more
+    tie: Tie | None = None
+    place: str = ""  # where a name leads within its overlay
+    link: str | None = None  # where it leads, if it is a link to an overlay
+    mounted: bool = False  # its overlay is mounted on it
+    mark: int = 0  # the number that a keep's mark must bear
     label: str | None = None  # the container that an overlay was made for
     users: Mapping[int, float] = {}  # when each last used an image
-    target: str | None = None  # of a link; or the root of an overlay
+    target: str | None = None  # the root of an overlay, also for its names; or where a link leads
     image: str | None = None  # the entry of the store that an image is, or that an overlay stands on
     source: str | None = None  # the file that an image was unpacked from
     ensured: int | None = None  # the job that the user made it for, with `ensure`

@@ -291,7 +291,7 @@ class _Planner:
         return self._by_age(kept, self.rules.layers_idle_after)
 
     def _overlay(self, item: Item, links: Sequence[Decision]) -> Decision:
-        """It lives while its link or its owner does."""
+        """It lives while its name or its owner does."""
         job = item.run.job if item.run else next((link.job for link in links), None)
         kept = Decision(item=item, remove=False, reason="its container is still there", job=job)
         if not all(link.remove for link in links):
@@ -304,9 +304,6 @@ class _Planner:
             return kept.replace(remove=True, reason="it goes with its container")
         if item.home not in self.holdings.listed:
             return kept.replace(reason="the directory that held its container cannot be looked at")
-        # `enroot create --force` removes a container, and then makes it again in the same place.
-        if self.live:
-            return self._while_at_work(kept)
         return kept.replace(remove=True, reason="its container is gone")
 
     def _by_age(self, kept: Decision, limit: int) -> Decision:
@@ -321,7 +318,7 @@ class _Planner:
                 if not decision.job or decision.remove
                 else decision
             )
-        if item.kind == "overlay" and self.holdings.problems and not item.busy:
+        if item.kind == "overlay" and not item.run and self.holdings.problems and not item.busy:
             decision = decision.replace(item=item.replace(busy="its container could not be looked at"))
         return guard(decision, self.settings, situation, ours)
 

@@ -8,7 +8,7 @@ from enroot_lifecycle.provision.wire import VERSION, WORKING, Channel, Garbled
 
 SOCKET = "/run/enroot-lifecycle/socket"
 SILENT_SECONDS = 5
-MADE, FOUND, TAKEN, FREE = "made", "found", "taken", "free"
+MADE, FOUND, TAKEN, FREE, MOUNT = "made", "found", "taken", "free", "mount"
 
 
 class Unserved(Exception):
@@ -82,9 +82,13 @@ def clear_the_way(path: str, may_share: bool) -> str:
         return FREE
     if os.path.isdir(path) and may_share:
         return FOUND
+    forced = os.environ.get("ENROOT_FORCE_OVERRIDE", "")[:1] not in ("", "n", "N", "f", "F")
+    if forced and os.path.ismount(path):
+        from enroot_lifecycle.provision import own_names
+
+        return FREE if own_names.remove(path) else TAKEN
     try:
         target = os.readlink(path)
-        forced = os.environ.get("ENROOT_FORCE_OVERRIDE", "")[:1] not in ("", "n", "N", "f", "F")
         if "/overlay." not in target or (os.path.exists(path) and not forced):
             return TAKEN
         if ".name." in target and not os.path.ismount(_mount_point(target)):
@@ -107,7 +111,7 @@ def _mount_point(target: str) -> str:
 def create(
     job: object, name: str, image: int, may_share: bool, mark: tuple[str, str] | None = None, data: str = ""
 ) -> str:
-    """Have an overlay on the open image made, and link it. One with a `mark`, a link in it, is the job's."""
+    """Have an overlay made on the open image, and named. One with a `mark`, a link in it, is the job's."""
     with Call("create", job, name, "job" if mark else "", reference_of(image), fd=image) as call:
         path = f"{call.answer()[0]}/{name}"
         if data and path != f"{data}/{name}":
@@ -115,10 +119,16 @@ def create(
         if (way := clear_the_way(path, may_share)) != FREE:
             return way
         call.say("go")
-        target = call.answer()[0]
+        # For a named container, the service also says which directory it will mount it in.
+        target, *directory = call.answer()
+        status = os.stat(os.path.dirname(path)) if directory else None
+        if not os.path.isdir(target) or (status and directory != [f"{status.st_dev} {status.st_ino}"]):
+            call.say("unused")
+            raise Unserved("this job cannot see the service's mounts")
+        if directory:
+            call.say(MOUNT)
+            return MADE if call.answer() == [MADE] else FOUND if may_share else TAKEN
         try:
-            if not os.path.isdir(target):
-                raise Unserved("this job cannot see the service's mounts")
             if mark:
                 if os.path.lexists(marker := f"{target}/{mark[0]}"):
                     os.unlink(marker)
@@ -127,7 +137,7 @@ def create(
         except FileExistsError:
             call.say(way := FOUND if may_share else TAKEN)
             return way
-        except (OSError, Unserved) as error:
+        except OSError as error:
             call.say("unused")
             raise Unserved(str(error)) from None
         call.say("linked")

@@ -6,16 +6,19 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from enroot_lifecycle.config.template import fixed_part, in_home
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.image import Image
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
-from enroot_lifecycle.policy.facts import JOB, NAME, Record
+from enroot_lifecycle.linux.mounts import IN_RAM
+from enroot_lifecycle.linux.paths import open_directory
+from enroot_lifecycle.policy.facts import NAME, Record
 from enroot_lifecycle.provision.stock import Stock
+from enroot_lifecycle.stack import pyxis, slurmd
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import entries, job_namespaces, overlay, seal
-from enroot_lifecycle.store.layout import LAZY, TRUSTED
+from enroot_lifecycle.store import entries, job_namespaces, named, overlay
+from enroot_lifecycle.store.layout import LAZY, TRUSTED, root_of
 from enroot_lifecycle.store.overlay import NoOverlay
 from enroot_lifecycle.value import Value
 
@@ -43,7 +46,10 @@ def require_unpacking(order: Order, image: Image) -> None:
 
 
 def provide(node: Node, order: Order, image: Image, link: Callable[[str], None], deadline: Deadline) -> Made:
-    """`link` gets the container's path, and gives it its name with the user's rights, or raises."""
+    """`link` gets the container's path, and gives it its name with the user's rights, or raises.
+
+    A named container is mounted on its name instead, once `link` has agreed to that.
+    """
     return _Provider(_stock(node, order.account, image, deadline), order, link).provide()
 
 
@@ -83,11 +89,11 @@ class _Provider:
         self.place = overlay.place_of(spelled, self.data, order.name, self.node.state.mounts)
 
     def provide(self) -> Made:
-        stock, named = self.stock, self.order.owner == NAME
-        if named and stock.store.in_ram and self.node.state.mounts.covering(self.data).kind not in IN_RAM:
-            raise NoOverlay("a named container outlives a reboot, and the store is in RAM")
+        stock = self.stock
+        if why := self._why_plain():
+            raise NoOverlay(why)
         # A named container must not stand on a file that may vanish.
-        if not named and stock.shared_key and (made := self._from_file()):
+        if self.order.owner != NAME and stock.shared_key and (made := self._from_file()):
             return made
         try:
             self._from_store()
@@ -100,18 +106,40 @@ class _Provider:
             strategy="store", reason="; ".join([f"overlay on {self.image.shown}, {how}", *stock.notes])
         )
 
+    def _why_plain(self) -> str | None:
+        """Why an overlay would be worse than what stock gives."""
+        node, store, mounts = self.node, self.stock.store, self.node.state.mounts
+        in_jobs_scope = node.settings.pyxis.container_scope == "job" or (
+            pyxis.own_form_job(self.order.name, "job") and not pyxis.own_form_job(self.order.name, "global")
+        )
+        if in_jobs_scope and not slurmd.epilog_finds_wrapper():
+            return "Pyxis's epilog cannot reach the wrapper, and enroot may fail to remove an overlay"
+        # Such as a ZFS dataset or a Btrfs subvolume for each user.
+        with suppress(OSError, Failure), open_directory(self.data) as data:
+            if not in_home(template := node.settings.paths.data) and data.status.st_dev not in (
+                os.stat(fixed_part(template)).st_dev,
+                os.stat(store.top).st_dev,
+            ):
+                return f"{self.data} has a file system of its own, whose limit an overlay would escape"
+        if self.order.owner != NAME:
+            return None
+        if store.in_ram and mounts.covering(self.data).kind not in IN_RAM:
+            return "a named container outlives a reboot, and the store is in RAM"
+        return named.harm_of_a_mount(node, self.stock.binds, self.account, self.data)
+
     def _lay_out(self, building: ExitStack, entry: str) -> str:
         order = self.order
         directory = self.stock.store.directory(self.account.uid)
         path = overlay.new_path(directory, order.record.run, entry, order.owner)
         building.enter_context(self.stock.building(path))
         facts = {"name": order.name, "data": self.data, "place": self.place, "source": self.image.path}
+        facts["disk"] = self.node.state.mounts.covering(self.data).point
         overlay.lay_out(path, self.account, owner=order.owner, job=order.record.run.job, entry=entry, **facts)
         return path
 
     def _open_up(self, path: str) -> str:
         target = overlay.arrange(path, self.place, self.account)
-        job_namespaces.show(self.node, self.account.uid, path)
+        job_namespaces.show(self.node, self.account.uid, root_of(path))
         return target
 
     def _from_store(self) -> None:
@@ -119,13 +147,17 @@ class _Provider:
             with self.stock.entry(self.order.record.run) as entry:
                 assert entry.image
                 path = self._lay_out(building, entry.image)
-                # A cleaner may have come since the entry was checked, or while it was made.
-                if seal.shield(entry.path, MountTable()) and not seal.is_whole(entry.path, thorough=False):
-                    raise Failure("files were just deleted from the image's copy in the store")
-            overlay.mount_on_tree(path, f"{entry.path}/private/tree", self.account, self.order.owner != NAME)
+            overlay.mount_on_tree(path, f"{entry.path}/private/tree", self.account)
             self.link(self._open_up(path))
+            if self.order.owner == NAME:
+                self._mount_on_name(path)
         if self.order.owner == NAME:
             entries.make_durable_soon(entry)
+
+    def _mount_on_name(self, path: str) -> None:
+        deadline = self.stock.deadline
+        with self.node.state.lock_user(self.account.uid, deadline), open_directory(self.data) as data:
+            named.Names(self.node, self.account, data.fd, deadline).publish(path, self.place)
 
     def _from_file(self) -> Made | None:
         stock, settings = self.stock, self.node.settings
@@ -135,12 +167,9 @@ class _Provider:
         from enroot_lifecycle.provision.mounted import Mounted
 
         mounted = Mounted(stock, self.order.record)
-        # Pyxis's epilog reads the whole container to delete it, and drains the node if that fails. So it
-        # must not stand on a file that a user can overwrite, or on a reader that may die.
-        may_break = settings.pyxis.container_scope != "job" or self.order.owner != JOB
         ways: list[tuple[str, Callable[[], bool], str]] = [
-            (TRUSTED, lambda: mounted.is_trusted(by_owner=may_break), "the trusted image {}"),
-            (LAZY, lambda: is_lazy and may_break and not stock.has_entry(), "{}, read through FUSE"),
+            (TRUSTED, mounted.is_trusted, "the trusted image {}"),
+            (LAZY, lambda: is_lazy and not stock.has_entry(), "{}, read through FUSE"),
         ]
         for way, applies, what in ways:
             linking = False

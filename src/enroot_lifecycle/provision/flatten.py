@@ -1,6 +1,6 @@
 """Turns named overlays into plain directories, which need nothing of ours.
 
-Until one exchange of names, the link and its overlay are untouched. After it they are mere leftovers.
+Until one exchange of names, the container and its overlay are untouched. After it they are mere leftovers.
 """
 
 from __future__ import annotations
@@ -13,15 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from enroot_lifecycle.cleanup import settle
+from enroot_lifecycle.cleanup import settle, tend
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.cleanup.owners import find_owners
 from enroot_lifecycle.cleanup.sweep import SQUEUE_SECONDS, Ask
 from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.config.template import is_within
-from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.images.extract import staging_name
-from enroot_lifecycle.linux import files, programs, removal, syscalls
+from enroot_lifecycle.linux import files, mount_points, programs, removal, syscalls
+from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
@@ -30,7 +31,10 @@ from enroot_lifecycle.linux.processes import Usage
 from enroot_lifecycle.linux.space import Amount, measure
 from enroot_lifecycle.policy.facts import NAME, Decision, Item
 from enroot_lifecycle.provision.room import reserved
+from enroot_lifecycle.stack.binds import Binds
+from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.state.records import KEPT
 from enroot_lifecycle.store import named
 from enroot_lifecycle.store.layout import Store
 
@@ -45,22 +49,46 @@ def overlays(node: Node) -> list[Item]:
     return [item for item in found if item.kind == "overlay"]
 
 
-def flatten_all(node: Node, ask: Ask, dry_run: bool = False) -> Iterator[tuple[str, Failure | None]]:
+def flatten_misplaced(node: Node, ask: Ask) -> None:
+    """Those that lie where nothing may be mounted, and so have only a link for a name."""
+    binds = Binds(node.settings.enroot.program, node.state.mounts)
+
+    def is_misplaced(overlay: Item) -> bool:
+        account = Account(uid=overlay.uid, gid=NOGROUP)
+        at_work = records.live(node.state, overlay.uid, node.boot)
+        return bool(
+            overlay.home and not at_work and named.harm_of_a_mount(node, binds, account, overlay.home)
+        )
+
+    # A copy may take longer than the time between sweeps.
+    with suppress(TimedOut), node.state.lock("flatten", Deadline(0)):
+        list(flatten_all(node, ask, only=is_misplaced))
+
+
+def flatten_all(
+    node: Node, ask: Ask, dry_run: bool = False, only: Callable[[Item], bool] = lambda _: True
+) -> Iterator[tuple[str, Failure | None]]:
     """Yields each container's path, and why it is still an overlay if it is."""
-    if not (uids := {overlay.uid for overlay in overlays(node) if overlay.owner == NAME}):
+    chosen = {
+        overlay.name: overlay.uid for overlay in overlays(node) if overlay.owner == NAME and only(overlay)
+    }
+    if not (uids := set(chosen.values())):
         return
     # A reboot may have taken the state directory, and the locks with it.
     node = Node(node.settings, node.journal, create=not dry_run)
     for owner in find_owners(Observer(node), Deadline(SECONDS))[0]:
         if owner.account.uid not in uids:
             continue
+        unusable = {} if dry_run else tend.tend(node, owner.account.uid, Deadline(SECONDS))
         holdings = Observer(node).holdings(owner)
-        for overlay in (item for item in holdings.items if item.kind == "overlay" and item.owner == NAME):
+        for overlay in (item for item in holdings.items if item.kind == "overlay" and item.name in chosen):
             links = [item for item in holdings.items if not item.in_store and item.target == overlay.target]
             containers = [link.path for link in links if link.kind not in ("staging", "trash")]
             try:
                 if overlay.home not in holdings.listed and os.path.lexists(overlay.home or "/"):
                     raise Failure(f"cannot look at {overlay.home}", "mend that directory")
+                for failure in (unusable[link.name] for link in links if link.name in unusable):
+                    raise failure
                 flattener = _Flattener(node, owner, overlay, ask)
                 if containers:
                     flattener.require_idle()
@@ -77,7 +105,7 @@ def flatten_all(node: Node, ask: Ask, dry_run: bool = False) -> Iterator[tuple[s
 class _Flattener:
     def __init__(self, node: Node, owner: Owner, overlay: Item, ask: Ask) -> None:
         self.node, self.owner, self.overlay, self.ask = node, owner, overlay, ask
-        self.root, self.limits = f"{overlay.path}/root", limits_of(node.settings)
+        self.root, self.limits = overlay.target or "", limits_of(node.settings)
         # The files have the group of the job that made the container.
         gid = files.read_json(f"{overlay.path}/record.json").get("gid", owner.account.gid)
         self.account = owner.account.replace(gid=gid)
@@ -93,17 +121,8 @@ class _Flattener:
             raise Failure(busy)
 
     def run(self, links: Sequence[Item]) -> None:
-        targets = {}
-        for link in links:
-            with open_directory(link.directory) as data:
-                if link.kind in ("staging", "trash"):
-                    self._as_user(data.fd, partial(os.unlink, link.name))
-                else:
-                    targets[link.path] = os.path.normpath(data.below(os.readlink(link.name, dir_fd=data.fd)))
-        if targets:
-            named.revive(self.node, self.account.uid, Deadline(SECONDS))
-            if self.root not in MountTable().visible:
-                raise Failure("its overlay cannot be mounted", "`enroot-lifecycle log` says why")
+        names = (link for link in links if link.kind not in ("staging", "trash"))
+        targets = {link.path: os.path.normpath(f"{self.root}/{link.place}") for link in names}
         # A user may have given the container more names, which must go on sharing its files.
         copied: list[str] = []
         for path in sorted(
@@ -149,11 +168,20 @@ class _Flattener:
                 raise Failure("it was replaced while it was copied")
             syscalls.exchange(aside, link.name)
 
+        def carry_keep() -> None:
+            if link.kept and time.time() - link.kept < self.node.settings.cleanup.keep_for:
+                with suppress(OSError):
+                    os.rename(f"{aside}/{KEPT}{link.mark}", f"{aside}/{KEPT}{os.lstat(aside).st_ino}")
+
         with open_directory(link.directory) as data:
-            if (wanted := self._amount(target)) is None:
-                # What `enroot remove` leaves.
-                return self._as_user(data.fd, partial(removal.discard, link.name, link.inode, self.deadline))
-            clear = partial(self._as_user, data.fd, partial(removal.clear, aside))
+
+            def clear() -> None:
+                # After the exchange, it is the directory that the overlay is mounted on.
+                with suppress(OSError):
+                    syscalls.unmount(f"/proc/self/fd/{data.fd}/{aside}", syscalls.MNT_DETACH)
+                self._as_user(data.fd, partial(removal.clear, aside))
+
+            wanted = self._amount(target)
             before, what = self._fingerprint(), f"a copy of {link.name}"
             clear()
             self._as_user(data.fd, partial(os.mkdir, aside, 0o700))
@@ -163,13 +191,14 @@ class _Flattener:
                 fcntl.flock(staging, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 with reserved(self.node, link.uid, what, f"{link.directory}/{aside}", wanted, self.deadline):
                     self._as_user(data.fd, partial(_copy, target, aside, self.deadline), wanted.size)
+                self._as_user(data.fd, carry_keep)
                 # A power cut must not find the overlay gone, and the copy still in memory.
                 syscalls.sync_filesystem(staging)
                 with self.node.state.lock_user(link.uid, Deadline(SECONDS)):
                     self.require_idle()
                     if self._fingerprint() != before:
                         raise Failure("it changed while it was copied")
-                    self._as_user(data.fd, swap)
+                    mount_points.beneath(self.account, data.fd, link.name, swap, self.deadline)
                 syscalls.sync_filesystem(staging)
             finally:
                 os.close(staging)
@@ -178,13 +207,9 @@ class _Flattener:
         reason = "its overlay is now a plain directory"
         self.node.journal.log(link.uid, None, "copied", link.name, reason, time.monotonic() - began)
 
-    def _amount(self, target: str) -> Amount | None:
-        """None if nothing is there."""
-        try:
-            with open_directory(target):
-                directory, name = os.path.split(target)
-        except FileNotFoundError:
-            return None
+    def _amount(self, target: str) -> Amount:
+        with open_directory(target):
+            directory, name = os.path.split(target)
         size, inodes = (
             measure(directory, [name], self.deadline, each).get(name, 0) for each in (False, True)
         )
@@ -201,8 +226,8 @@ class _Flattener:
         """By the common plan, which keeps an overlay that a process or a link still holds."""
 
         def choose(decision: Decision) -> Decision | None:
-            ours = decision.remove and decision.item.path == self.overlay.path
-            return decision.replace(reason="no container links to this overlay") if ours else None
+            ours = decision.remove and decision.item.target == self.root
+            return decision.replace(reason="no container needs this overlay") if ours else None
 
         deadline, situation = Deadline(SECONDS), self.node.situation().replace(released={self.root})
         with self.node.state.lock_user(self.account.uid, deadline):

@@ -191,13 +191,13 @@ class _Maker:
     def _why_plain(self) -> str:
         if self.settings.precreate.strategy == "extract":
             return "precreate.strategy asks for it"
-        if self.settings.pyxis.container_scope == "job" and not self.served:
-            return "under container_scope=job, an overlay needs the service"
         if self.order.owner == NAME and not self.served:
             return "the container outlives the job, so an overlay needs the service"
         return "" if os.geteuid() == 0 else "only root can mount an overlay"
 
     def _link(self, target: str) -> None:
+        if self.order.owner == NAME:
+            return
         try:
             work = partial(os.symlink, target, self.name, dir_fd=self.data)
             as_user(self.account, work, self.deadline, "publishing the overlay", keep=[self.data])

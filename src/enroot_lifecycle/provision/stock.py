@@ -13,9 +13,10 @@ from enroot_lifecycle.images.image import Image
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy.facts import JOB, Item, Run
+from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import entries, overlay
-from enroot_lifecycle.store.layout import IMAGE, Store, image_lock, overlay_lock
+from enroot_lifecycle.store import cover, entries, overlay
+from enroot_lifecycle.store.layout import IMAGE, MOUNTS, Store, image_lock, overlay_lock
 from enroot_lifecycle.store.overlay import NoOverlay
 from enroot_lifecycle.store.source import node_key, own_key
 from enroot_lifecycle.store.views import BUILDER
@@ -30,7 +31,10 @@ class Stock:
     def __init__(self, node: Node, account: Account, image: Image, deadline: Deadline) -> None:
         self.node, self.account, self.image, self.deadline = node, account, image, deadline
         try:
-            self.store = Store.make(node.settings.paths, node.state)
+            self.binds = Binds(node.settings.enroot.program, node.state.mounts)
+            if source := self.binds.above(MOUNTS):
+                raise Failure(f"enroot binds {source} without recursion, and overlays would lie below it")
+            self.store = cover.keep_up(node, Store.make(node.settings.paths, node.state), self.binds)
             self.store.directory(account.uid, create=True)
         except (OSError, Failure) as error:
             raise NoOverlay(explain(error).message) from None
@@ -89,19 +93,24 @@ class Stock:
             *filter(os.path.isdir, [self._old_entry(key)]),
         ]
         for path in paths:
-            found = entries.describe(self.store, path)
+            found = entries.describe(self.store, path, thorough=not cover.has_shielded(self.store, path))
             if found.busy:
                 raise NoOverlay(f"cannot use the store's entry: {found.busy}")
             if not found.broken and found.directory != self.store.images:
                 from enroot_lifecycle.store.build import migrate
 
+                # A rename cannot go from one mount of the store to another.
+                movable = found.replace(
+                    directory=self.store.top + found.directory.removeprefix(self.store.place)
+                )
                 try:
                     found = entries.describe(
-                        self.store, migrate(self.store, found, self.account, self.deadline)
+                        self.store, migrate(self.store, movable, self.account, self.deadline)
                     )
                 except (OSError, Failure) as error:
                     found = found.replace(broken=explain(error).message)
             if not found.broken:
+                cover.note_whole(self.store, found.path)
                 entries.note_use(self.store, self.account.uid, found, self.image.shown)
                 return found
             if (note := f"the store's earlier copy is not used, since {found.broken}") not in self.notes:
@@ -156,7 +165,10 @@ class Stock:
             Collector(node, self.store).empty_trash([0], Deadline(TIDY_SECONDS), quietly=True)
             raise
         self.unpacked = True
-        entries.note_use(self.store, uid, made := entries.describe(self.store, path), image.shown)
+        if (made := entries.describe(self.store, path)).broken:
+            raise NoOverlay("files were deleted from the image's copy in the store while it was made")
+        cover.note_whole(self.store, path)
+        entries.note_use(self.store, uid, made, image.shown)
         return made
 
     @contextmanager
@@ -176,7 +188,6 @@ class Stock:
 
         collector, deadline = Collector(self.node, self.store), Deadline(TIDY_SECONDS)
         collector.take_down(path, deadline)
-        collector.unshield(self.keys, Deadline(0))
         collector.empty_trash([self.account.uid], deadline, quietly=True)
 
     def trim(self) -> None:

@@ -1,4 +1,4 @@
-"""Takes down an overlay whose link its owner has just removed."""
+"""Takes down an overlay whose name its owner has just removed."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import time
 from enroot_lifecycle.cleanup import settle
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.linux import files
-from enroot_lifecycle.linux.account import Account
+from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.policy.facts import STEP, Decision, Item, Record
+from enroot_lifecycle.policy.facts import NAME, STEP, Decision, Item, Record
+from enroot_lifecycle.policy.plan import plan
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store.layout import overlay_behind, root_of
 
 # slurmstepd holds a container open until just after Pyxis has removed it.
 PAUSES = (0.2, 1, 5)
@@ -29,33 +31,48 @@ def after_sign(node: Node, uid: int, path: str) -> None:
                 Account(uid=uid, gid=facts["gid"]),
                 record,
                 facts["name"],
-                f"{path}/root/{facts['place']}",
+                f"{root_of(path)}/{facts['place']}",
             )
 
 
 def release(node: Node, account: Account, record: Record, name: str, target: str) -> None:
     began = time.monotonic()
-    found = (store.overlay_behind(record.uid, target) for store in Observer(node).stores)
-    if not ((overlay := next(filter(None, found), None)) and os.path.isdir(overlay.path)):
+    overlay = overlay_behind(Observer(node).stores, record.uid, target)
+    if not (overlay and os.path.isdir(overlay.path)):
         return
     reason = "its step has ended" if overlay.owner == STEP else "enroot remove was called"
     seconds = time.monotonic() - began
     node.journal.log(record.uid, record.run.job, "removed", name, reason, seconds, kind="container")
-    for pause in PAUSES:
+    # Another name may still lead to a named container's.
+    released = [overlay.target] if overlay.target and overlay.run else []
+    owner = Owner(account=account, data=[record.data] if record.data else [])
+    _take_down(node, owner, record.run.job, [overlay], released)
+
+
+def release_nameless(node: Node, uid: int, job: int = 0, removed: str = "") -> None:
+    """Of named containers. `removed` is a name that the user says they have removed, in that job."""
+    owner = Owner(account=Account(uid=uid, gid=NOGROUP), data=[])
+    holdings = Observer(node).holdings(owner)
+    decisions = plan(holdings, node.settings, node.situation()).decisions
+    names = {item.target for item in holdings.items if not item.in_store}
+    overlays = [d.item for d in decisions if d.remove and d.item.owner == NAME and d.item.target not in names]
+    theirs = job if any(job == record.run.job for record in holdings.records) else None
+    if any(overlay.label == removed for overlay in overlays):
+        node.journal.log(uid, theirs, "removed", removed, "enroot remove was called", kind="container")
+    _take_down(node, owner, theirs, overlays, [])
+
+
+def _take_down(node: Node, owner: Owner, job: int | None, overlays: list[Item], released: list[str]) -> None:
+    paths = {overlay.path for overlay in overlays}
+
+    def of_these(decision: Decision) -> Decision | None:
+        return decision.replace(job=job) if decision.remove and decision.item.path in paths else None
+
+    for pause in PAUSES if paths else ():
         time.sleep(pause)
-        if not os.path.isdir(overlay.path):
+        if not any(map(os.path.isdir, paths)):
             return
-        _take_down(node, Owner(account=account, data=[record.data] if record.data else []), record, overlay)
-
-
-def _take_down(node: Node, owner: Owner, record: Record, overlay: Item) -> None:
-    def of_this_container(decision: Decision) -> Decision | None:
-        ours = decision.remove and decision.item.path == overlay.path
-        return decision.replace(job=record.run.job) if ours else None
-
-    with node.state.lock_user(record.uid, deadline := Deadline(REMOVAL_SECONDS)):
-        observer, situation = Observer(node), node.situation().replace(released=[overlay.target])
-        planned = settle.retire(
-            observer, owner, observer.holdings(owner), situation, deadline, of_this_container
-        )
-    settle.finish(observer, owner, planned, deadline)
+        with node.state.lock_user(owner.account.uid, deadline := Deadline(REMOVAL_SECONDS)):
+            observer, situation = Observer(node), node.situation().replace(released=released)
+            planned = settle.retire(observer, owner, observer.holdings(owner), situation, deadline, of_these)
+        settle.finish(observer, owner, planned, deadline)

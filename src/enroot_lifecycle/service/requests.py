@@ -16,6 +16,7 @@ FIELDS = {
     "stock": ("job", "reference"),
     "remove": ("job", "name", "target"),
     "discard": ("job", "container"),
+    "tend": ("job", "container"),
     "wait": ("job",),
     "prepare": ("job", "uid"),
 }

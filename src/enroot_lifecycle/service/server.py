@@ -20,6 +20,7 @@ from functools import partial
 from typing import NoReturn
 
 from enroot_lifecycle.cleanup import disk_watch
+from enroot_lifecycle.cleanup.tend import tend
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import files, syscalls
@@ -30,9 +31,10 @@ from enroot_lifecycle.provision.wire import pack
 from enroot_lifecycle.service import release, watcher
 from enroot_lifecycle.service.worker import Worker
 from enroot_lifecycle.service.workers import Task, Workers
+from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import named
+from enroot_lifecycle.store import cover
 from enroot_lifecycle.store.layout import Store
 
 # For each user but root.
@@ -83,7 +85,7 @@ class Server:
         """`check` raises if containers that were made by these settings would be of no use."""
         self.listener, self.load, self.check = listener, load, check
         self.watcher, self.journal, self.workers = watcher.Watcher(), Journal("service"), Workers(self._fork)
-        self.settings = Settings()
+        self.settings, self.binds = Settings(), list[str]()
         self.node: Node | None = None
         self.stores: list[Store] = []
         self.allowances: dict[int, tuple[float, float]] = {}  # how many requests were left, and when
@@ -128,7 +130,7 @@ class Server:
         with suppress(BlockingIOError):
             if self.watcher.inotify.fd in ready:
                 self.watcher.on_change()
-        self._start_menders()
+        self._start_tending()
         self._start_releases()
         if self.listener.fileno() in ready:
             self._scan_if_due()
@@ -158,7 +160,7 @@ class Server:
         )
         # Each request says what is wrong with the settings or the store.
         with suppress(OSError, Failure):
-            # The last good ones, since links must be mended whatever happens to the cluster file.
+            # The last good ones, since named containers must be tended whatever happens to the cluster file.
             self.settings = self.load()
             node = Node(self.settings, self.journal)
             with suppress(OSError, Failure):
@@ -166,8 +168,11 @@ class Server:
             stores = Store.find_all(node.settings.paths, node.state.mounts, node.state)
             self.node, self.stores = node, stores
             self.watcher.look_at_all(stores)
-            for uid in {uid for store in stores for uid in store.users() if first}:
-                self._start(0, partial(named.revive, node, uid, Deadline(RESCAN_SECONDS)), "remounting")
+            self._start(0, partial(cover.keep_up_all, node), "covering")
+            binds = Binds(node.settings.enroot.program, node.state.mounts).sources
+            if first or binds != self.binds:
+                self.watcher.to_tend |= {uid for store in stores for uid in store.users()}
+            self.binds = binds
 
     def _accept(self) -> None:
         connection = self.listener.accept()[0]
@@ -206,18 +211,21 @@ class Server:
             return f"uid {uid} has {theirs} requests under way, and the node {len(users)}"
         return None
 
-    def _start_menders(self) -> None:
-        """One for each user at a time, since a user can stop theirs."""
-        mending = {task.uid for task in self.workers.tasks() if task.kind == "mending"}
-        for uid in self.watcher.to_mend.keys() - mending:
-            self._start(uid, partial(self._mend, uid, self.watcher.to_mend.pop(uid)), "mending")
+    def _start_tending(self) -> None:
+        """Once for each user at a time, since a user can stop their part of it."""
+        for uid in self.watcher.to_tend - {
+            task.uid for task in self.workers.tasks() if task.kind == "tending"
+        }:
+            self.watcher.to_tend.remove(uid)
+            self._start(uid, partial(self._tend, uid), "tending")
 
-    def _mend(self, uid: int, paths: set[str]) -> None:
+    def _tend(self, uid: int) -> None:
         node = Node(self.settings, Journal("service"))
-        for path in paths:
-            # The overlay may be on its way out.
-            with suppress(OSError, Failure):
-                watcher.mend(node, uid, path)
+        # The next prolog or sweep tries again.
+        with suppress(OSError, Failure):
+            tend(node, uid, Deadline(RESCAN_SECONDS))
+            release.release_nameless(node, uid)
+        node.journal.save_counts()
 
     def _start_releases(self) -> None:
         """Each overlay is released once, so the limits on making them bound this work too."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import select
 import signal
 import socket
@@ -10,26 +11,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 
-from enroot_lifecycle.cleanup import wishes
+from enroot_lifecycle.cleanup import tend, wishes
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import BadInput, Failure, explain
 from enroot_lifecycle.images.image import Image, describe
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
 from enroot_lifecycle.provision import container, precreate
-from enroot_lifecycle.provision.client import FOUND
+from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, TAKEN
 from enroot_lifecycle.provision.wire import WORKING, Channel, Garbled
-from enroot_lifecycle.service.release import release
+from enroot_lifecycle.service.release import release, release_nameless
 from enroot_lifecycle.service.requests import Request, parse
 from enroot_lifecycle.stack import pyxis, requests, slurmd
 from enroot_lifecycle.state import outcomes, records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store import named
 from enroot_lifecycle.store.source import OPEN_SECONDS
 
 REQUEST_SECONDS = 3
@@ -133,17 +134,22 @@ class Worker:
 
     def _create(self, request: Request) -> None:
         node, (record, image, deadline) = self.node, self._accept_image(request)
-        named.revive(node, record.uid, deadline)
+        self.order = order = container.Order(
+            account=self.caller, record=record, name=request.name, owner=self._owner(request, record)
+        )
+        if order.owner == NAME:
+            tend.tend(node, record.uid, deadline)
         self._reply("ok", record.data)
         if self._hear() != ["go"]:
             return
-        order = container.Order(
-            account=self.caller, record=record, name=request.name, owner=self._owner(request, record)
-        )
         try:
             with node.state.lock(records.prolog_lock(record.run.job), deadline, shared=True):
                 made = container.provide(node, order, image, self._have_linked, deadline)
+            self._finish(MADE)
         except Failure:
+            if self.verdict == [MOUNT] and os.path.lexists(f"{record.data}/{request.name}"):
+                self._finish(TAKEN)
+                self.verdict = [FOUND]
             if self.verdict == [FOUND]:
                 made = container.Made(strategy="found", reason="another step made it meanwhile")
             elif not records.is_live(node.state, record):
@@ -191,8 +197,16 @@ class Worker:
         return JOB if request.owner or matched else NAME
 
     def _have_linked(self, target: str) -> None:
-        self.channel.send("ok", target)
         self.seconds = time.monotonic() - self.began
+        if self.order.owner == NAME:
+            # The caller may have another directory at the data path, in a mount namespace of its own.
+            with open_directory(self.order.record.data or "") as data:
+                self.channel.send("ok", target, f"{data.status.st_dev} {data.status.st_ino}")
+            self.verdict = self._hear()
+            if self.verdict != [MOUNT]:
+                raise Failure("the step could not see it in the data path")
+            return
+        self.channel.send("ok", target)
         self.verdict = self._hear()
         # After silence the caller may yet make the link, so the overlay stays for as long as the job.
         if self.verdict not in (None, ["linked"]):
@@ -204,6 +218,12 @@ class Worker:
         record = self._records(self.caller.uid, request.job)[0]
         self._finish()
         release(self.node, self.caller, record, request.name, request.target)
+
+    def _tend(self, request: Request) -> None:
+        """It needs no job. `container` is a name that the caller has removed, or else empty."""
+        failures = tend.tend(self.node, self.caller.uid, Deadline(wishes.SECONDS, self._keep_in_touch))
+        self._finish(*(word for name, why in failures.items() for word in (name, why.message, why.hint)))
+        release_nameless(self.node, self.caller.uid, request.job, request.container)
 
     def _discard(self, request: Request) -> None:
         """For `enroot-lifecycle remove`, which needs no job. The caller need not wait for the deleting."""

@@ -128,7 +128,7 @@ def make_durable(entry: Item) -> None:
     The sweeper does this, so that no job waits for the sync.
     """
     meta = files.read_json(f"{entry.path}/meta.json")
-    if meta.get("format") in (1, FORMAT) and meta.get("boot") == boot_id() and not meta.get("synced"):
+    if meta.get("format") in (1, 2, FORMAT) and meta.get("boot") == boot_id() and not meta.get("synced"):
         directory = os.open(entry.path, os.O_RDONLY | NO_FOLLOW)
         try:
             syscalls.sync_filesystem(directory)

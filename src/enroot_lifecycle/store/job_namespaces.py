@@ -22,9 +22,9 @@ SECONDS = 3
 
 
 def show(node: Node, uid: int, path: str) -> None:
-    """Mount the overlay at `path` for each of the user's live jobs that lacks it.
+    """Repeat our mount at `path` for each of the user's live jobs that lacks it.
 
-    These copies need no removal, since they go with the overlay's mount point.
+    These copies need no removal, since they go with the mount point.
     """
     if not (namespaces := _by_job(MountTable())):
         return
@@ -54,15 +54,16 @@ def _show_in_all(namespaces: list[str], path: str) -> None:
 
 
 def _show_in(namespace: str, path: str) -> None:
-    directory = os.stat(path)
-    copy = syscalls.copy_mount(f"{path}/root")
+    above, name = os.path.split(path)
+    with open_directory(above) as cursor:
+        directory, copy = cursor.status, syscalls.copy_mount(f"/proc/self/fd/{cursor.fd}/{name}")
     try:
         with open(namespace, "rb") as theirs:
             syscalls.join_namespace(theirs.fileno())
         # What the job has at this path may be its user's own work.
-        with open_directory(path) as cursor:
+        with open_directory(above) as cursor:
             is_ours = os.path.samestat(cursor.status, directory)
-            if is_ours and os.lstat("root", dir_fd=cursor.fd).st_dev == directory.st_dev:
-                syscalls.attach_mount(copy, "root", cursor.fd)
+            if is_ours and os.lstat(name, dir_fd=cursor.fd).st_dev == directory.st_dev:
+                syscalls.attach_mount(copy, name, cursor.fd)
     finally:
         os.close(copy)

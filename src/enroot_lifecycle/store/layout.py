@@ -1,13 +1,18 @@
-"""The store on disk. No user can write to any of it but the top of their own overlays.
+"""The store on disk, and our mounts. No user can write to any of it but the top of their own overlays.
 
 STORE/v2/images/image.KEY-COPY/meta.json
                               /index                     for noticing lost files
                               /private/tree/.container   the unpacked image
          UID/use.KEY-COPY                                its mtime is the user's last use of that entry
-             overlay.RUN.KEY-COPY.OWNER.RANDOM/root      the mount that a container's link leads into
-                                              /private   its upper and work directories
+             overlay.RUN.KEY-COPY.OWNER.RANDOM/private   its upper and work directories
                                               /record.json
+                                              /tie       a link that describes a named container's mount point
                                               /reader    a link that names a lazy image's FUSE process
+
+/run/enroot-lifecycle/stores/DEVICE.INODE                STORE, as we reach it while it is covered
+                      overlays/overlay.*/root            the overlay
+                                        /lower           what it is about to stand on
+                                        /home            a link to its directory in the store
 
 An overlay's name alone says who owns it and what it stands on, so no damaged file can cost a container its
 image. Version 1 has STORE/v1/UID/image.KEY and overlay.RUN.KEY.RANDOM, and all of its overlays are a job's.
@@ -16,7 +21,8 @@ image. Version 1 has STORE/v1/UID/image.KEY and overlay.RUN.KEY.RANDOM, and all 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from enroot_lifecycle.config.settings import Paths
@@ -25,19 +31,44 @@ from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.files import STAGING, TRASH
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.paths import our_directory
-from enroot_lifecycle.policy.facts import JOB, NAME, Item, key_of
+from enroot_lifecycle.policy.facts import JOB, NAME, Item, Tie, key_of
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import choose_place as choose_place
 from enroot_lifecycle.state.node import store_places
 from enroot_lifecycle.state.records import parse_run, prolog_lock
 from enroot_lifecycle.text import is_number
 
-FORMAT = 2
+LAYOUT = "v2"
+# Of the JSON files. Release 0.2 wrote 2, and leaves alone what has 3.
+FORMAT = 3
+RUN = "/run/enroot-lifecycle"
+BINDS, MOUNTS = f"{RUN}/stores", f"{RUN}/overlays"
 IMAGE, OVERLAY, USE = "image.", "overlay.", "use."
 TOP = ".container"
 # What an overlay's name has in place of an entry, before a key, if it stands on the image's own file.
 TRUSTED, LAZY = "trusted", "lazy"
-READER = "reader"
+READER, TIE = "reader", "tie"
+
+
+def root_of(overlay: str) -> str:
+    """Where the overlay with this directory in the store is mounted."""
+    return f"{MOUNTS}/{os.path.basename(overlay)}/root"
+
+
+def lower_of(overlay: str) -> str:
+    return f"{MOUNTS}/{os.path.basename(overlay)}/lower"
+
+
+def bind_of(place: os.stat_result) -> str:
+    return f"{BINDS}/{place.st_dev}.{place.st_ino}"
+
+
+def is_finished(overlay: str) -> bool:
+    """An overlay is closed to its user until it is whole."""
+    try:
+        return bool(os.lstat(overlay).st_mode & stat.S_IXOTH)
+    except FileNotFoundError:
+        return False
 
 
 def image_lock(entry: str) -> str:
@@ -46,7 +77,7 @@ def image_lock(entry: str) -> str:
 
 
 def overlay_lock(path: str) -> str:
-    """Held from an overlay's first directory until it is linked, and while it is mounted again."""
+    """Held from an overlay's first directory until it has its name."""
     return f"overlay {os.path.basename(path)}"
 
 
@@ -61,14 +92,23 @@ def known_places(paths: Paths, state: State) -> list[str]:
 
 
 class Store:
-    def __init__(self, top: str, mounts: MountTable, create: bool = False, moved: bool = False) -> None:
-        self.top, self.moved = our_directory(top, "paths.store", mounts, create), moved
-        self.path, self.old_path = f"{self.top}/v{FORMAT}", f"{self.top}/v1"
-        self.images = f"{self.path}/images"
-        self.in_ram = mounts.covering(self.top).kind in IN_RAM
+    """`place` is where it lies, and `top` is the path by which we reach it."""
+
+    def __init__(self, place: str, mounts: MountTable, create: bool = False, moved: bool = False) -> None:
+        self.top = self.place = our_directory(place, "paths.store", mounts, create)
+        with suppress(OSError):
+            if os.path.samestat(status := os.stat(self.place), os.stat(bind := bind_of(status))):
+                self.top = bind
+        self.path, self.old_path = f"{self.top}/{LAYOUT}", f"{self.place}/v1"
+        self.images, self.moved, self._mounts = f"{self.path}/images", moved, mounts
+        self.in_ram = mounts.covering(self.place).kind in IN_RAM
         if create:
             files.make_directory(self.path, 0o711)
             files.make_directory(self.images, 0o700)
+
+    def again(self) -> Store:
+        """After it may have been covered."""
+        return Store(self.place, self._mounts, moved=self.moved)
 
     @classmethod
     def make(cls, paths: Paths, state: State) -> Store:
@@ -85,7 +125,7 @@ class Store:
             # What lies in a directory that is not root's alone is not ours.
             with suppress(FileNotFoundError, Failure):
                 store = cls(top, mounts, moved=top != place)
-                found.setdefault(store.top, store)
+                found.setdefault(store.place, store)
         return list(found.values())
 
     def directory(self, uid: int, create: bool = False) -> str:
@@ -133,22 +173,24 @@ class Store:
         item = Item(
             kind="overlay", uid=uid, directory=directory, name=name, in_store=True, in_ram=self.in_ram
         )
-        return item.replace(
-            run=None if owner == NAME else parsed[0], owner=owner, image=image, target=f"{path}/root"
-        )
+        # Up to release 0.2, an overlay was mounted in its own directory.
+        target = f"{path}/root" if os.path.isdir(f"{path}/root") else root_of(path)
+        return item.replace(run=None if owner == NAME else parsed[0], owner=owner, image=image, target=target)
 
     def overlay_behind(self, uid: int, target: str) -> Item | None:
-        """The user's overlay that a link leads into."""
-        for directory in self.directories(uid):
-            if target.startswith(f"{directory}/"):
-                return self.overlay_at(uid, f"{directory}/{target[len(directory) + 1 :].partition('/')[0]}")
+        """The user's overlay that a path leads into, with that path's place in it. It may be gone."""
+        old, ours = f"{self.old_path}/{uid}", self.directory(uid)
+        for above, directory in ((MOUNTS, ours), (f"{self.place}/{LAYOUT}/{uid}", ours), (old, old)):
+            if target.startswith(f"{above}/"):
+                name, _, rest = target[len(above) + 1 :].partition("/")
+                overlay = self.overlay_at(uid, f"{directory}/{name}")
+                return overlay and overlay.replace(place=rest.partition("/")[2])
         return None
 
     def is_foreign(self, path: str) -> bool:
         """Whether it lies in a version of the store that this release does not know."""
-        return path.startswith(f"{self.top}/v") and not path.startswith(
-            (f"{self.path}/", f"{self.old_path}/")
-        )
+        known = (f"{self.place}/{LAYOUT}/", f"{self.old_path}/")
+        return path.startswith(f"{self.place}/v") and not path.startswith(known)
 
     def items(self, uid: int, state: State) -> Iterator[Item]:
         """The user's overlays, and what unfinished work has left."""
@@ -169,12 +211,29 @@ class Store:
 
     def _with_record(self, item: Item, state: State) -> Item:
         old = item.run and item.directory.startswith(self.old_path)
+        if item.owner == NAME:
+            item = item.replace(tie=read_tie(item.path))
         if state.is_locked(prolog_lock(item.run.job) if old and item.run else overlay_lock(item.path)):
             return item.replace(busy="it is still being made")
         record = files.read_json(f"{item.path}/record.json")
         if files.is_newer(record, FORMAT):
             return item.replace(busy="a newer release made it", foreign=True)
-        return item.replace(home=record.get("data"), label=record.get("name"))
+        item = item.replace(home=record.get("data"), disk=record.get("disk"), moved=bool(record.get("moved")))
+        return item.replace(label=os.path.basename(item.tie.place) if item.tie else record.get("name"))
+
+
+def overlay_behind(stores: Sequence[Store], uid: int, target: str) -> Item | None:
+    """A path under /run does not say which store holds the overlay."""
+    found = list(filter(None, (store.overlay_behind(uid, target) for store in stores)))
+    return min(found, key=lambda overlay: not os.path.isdir(overlay.path), default=None)
+
+
+def read_tie(overlay: str) -> Tie | None:
+    try:
+        inode, made, mark, place = os.readlink(f"{overlay}/{TIE}").split(" ", 3)
+        return Tie(inode=int(inode), made=int(made), mark=int(mark), place=place)
+    except (OSError, ValueError):
+        return None
 
 
 def with_status(item: Item) -> Item:

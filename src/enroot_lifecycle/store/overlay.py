@@ -1,4 +1,4 @@
-"""Builds and takes down an overlay. Root mounts only inside the store; the user's part is a link."""
+"""Builds and takes down an overlay. Its writes lie in the store, and it is mounted under /run."""
 
 from __future__ import annotations
 
@@ -6,15 +6,21 @@ import errno
 import json
 import os
 import stat
+from contextlib import suppress
 
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.linux import files, syscalls
+from enroot_lifecycle.linux import files, projects, syscalls
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.mounts import MountTable
-from enroot_lifecycle.linux.paths import NO_FOLLOW
+from enroot_lifecycle.linux.paths import NO_FOLLOW, open_directory
 from enroot_lifecycle.policy.facts import Run
-from enroot_lifecycle.store import views
-from enroot_lifecycle.store.layout import FORMAT, OVERLAY, TOP
+from enroot_lifecycle.store import earlier, views
+from enroot_lifecycle.store.layout import FORMAT, MOUNTS, OVERLAY, RUN, TOP, lower_of, root_of
+
+# With these, directories can be renamed, hard links stay together on a write, a change of mode copies no
+# data, and all files report one device. Not `volatile`: one write-back error anywhere on the disk would then
+# fail every container's fsync.
+OPTIONS = ("redirect_dir=on", "index=on", "metacopy=on", "xino=auto")
 
 
 class NoOverlay(Failure):
@@ -30,13 +36,42 @@ def lay_out(path: str, account: Account, **record: object) -> None:
     os.mkdir(path, 0o700)
     with open(f"{path}/record.json", "w") as file:
         file.write(json.dumps({"format": FORMAT, "gid": account.gid, **record}))
-    for name in ("root", "private", "private/upper", "private/work", "private/lower"):
-        os.mkdir(f"{path}/{name}", 0o700)
-    os.chown(f"{path}/private/upper", account.uid, account.gid)
+    os.mkdir(private := f"{path}/private", 0o700)
+    if "data" in record:
+        _charge_like(str(record["data"]), private)
+    for name in ("upper", "work"):
+        os.mkdir(f"{private}/{name}", 0o700)
+    os.chown(f"{private}/upper", account.uid, account.gid)
+    make_points(path)
 
 
-def mount(path: str, lower: str, account: Account, volatile: bool, *options: str) -> None:
-    """A `volatile` overlay cannot be mounted again, but unmounting it does not sync the whole disk below."""
+def _charge_like(data: str, directory: str) -> None:
+    """What is written to a container must count against the quota of the user's data directory."""
+    with open_directory(data) as cursor:
+        device, opened = cursor.status.st_dev, cursor.reopen()
+    try:
+        project = projects.project_of(opened)
+    finally:
+        os.close(opened)
+    if project and device != os.stat(directory).st_dev:
+        raise NoOverlay(f"{data} has a project quota, and the store is on another file system")
+    if project:
+        projects.assign(directory, project)
+
+
+def make_points(path: str) -> None:
+    files.make_directory(RUN, 0o755)
+    files.make_directory(MOUNTS, 0o711)
+    for directory in (points := os.path.dirname(root_of(path)), root_of(path), lower_of(path)):
+        files.make_directory(directory, 0o700)
+    with suppress(FileExistsError):
+        os.symlink(path, f"{points}/home")
+    # What a kill in an earlier attempt may have left.
+    with suppress(OSError):
+        syscalls.unmount(lower_of(path), syscalls.MNT_DETACH)
+
+
+def mount(path: str, lower: str, account: Account) -> None:
     layers = {"lowerdir": lower, "upperdir": f"{path}/private/upper", "workdir": f"{path}/private/work"}
     # Every mount of ours is nosuid and nodev, and this is the one restriction left to carry over.
     data = files.read_json(f"{path}/record.json").get("data") or path
@@ -47,35 +82,21 @@ def mount(path: str, lower: str, account: Account, volatile: bool, *options: str
         # An overlay writes as whoever mounted it. As root, a job could use up the blocks that are
         # reserved for root, and slurmd drains a node whose spool is full.
         syscalls.set_file_owner(account.uid)
-        # redirect_dir lets directories be renamed, and index keeps hard links together on a write.
         every = [f"{option}=/proc/self/fd/{fd}" for option, fd in opened.items()]
-        every += ["redirect_dir=on", "index=on", *options]
-        try:
-            syscalls.mount(
-                "enroot-lifecycle",
-                f"{path}/root",
-                "overlay",
-                flags,
-                ",".join(every + ["volatile"] * volatile),
-            )
-        except OSError as error:
-            # Linux has volatile since 5.10.
-            if error.errno != errno.EINVAL or not volatile:
-                raise
-            syscalls.mount("enroot-lifecycle", f"{path}/root", "overlay", flags, ",".join(every))
+        syscalls.mount("enroot-lifecycle", root_of(path), "overlay", flags, ",".join([*every, *OPTIONS]))
     finally:
         syscalls.set_file_owner(os.geteuid())
         for fd in opened.values():
             os.close(fd)
 
 
-def mount_on_tree(path: str, tree: str, account: Account, volatile: bool) -> None:
+def mount_on_tree(path: str, tree: str, account: Account) -> None:
     """Through a view, unless the tree is the user's own."""
-    if os.lstat(tree).st_uid != views.BUILDER.uid:
-        return mount(path, tree, account, volatile)
-    views.mount(tree, view := f"{path}/private/lower", views.BUILDER, account)
+    if (status := os.lstat(tree)).st_uid == account.uid:
+        return mount(path, tree, account)
+    views.mount(tree, view := lower_of(path), Account(uid=status.st_uid, gid=status.st_gid), account)
     try:
-        mount(path, view, account, volatile)
+        mount(path, view, account)
     finally:
         # The overlay has a copy of its own.
         syscalls.unmount(view, syscalls.MNT_DETACH)
@@ -87,8 +108,8 @@ def probe(path: str, account: Account, owner: Account) -> None:
     for directory in (tree := f"{path}/private/tree", f"{tree}/{TOP}"):
         os.mkdir(directory)
         os.chown(directory, owner.uid, owner.gid)
-    mount_on_tree(path, tree, account, True)
-    os.rename(f"{path}/root/{TOP}", f"{path}/root/renamed")
+    mount_on_tree(path, tree, account)
+    os.rename(f"{root_of(path)}/{TOP}", f"{root_of(path)}/renamed")
 
 
 def place_of(data_path: str, real_data_path: str, name: str, mounts: MountTable) -> str:
@@ -107,10 +128,9 @@ def _make(directory: str, account: Account) -> None:
 
 
 def mount_on_image(path: str, account: Account) -> None:
-    """On the image that is mounted at private/lower. Its files go into a directory, as an entry's are."""
-    root, lower = f"{path}/root", f"{path}/private/lower"
-    # With metacopy, neither moving a large file nor changing its mode copies it.
-    mount(path, lower, account, True, "metacopy=on")
+    """On the image that is mounted at `lower_of`. Its files go into a directory, as an entry's are."""
+    root, lower = root_of(path), lower_of(path)
+    mount(path, lower, account)
     names = os.listdir(root)
     _make(f"{root}/{TOP}", account)
     for name in names:
@@ -120,27 +140,52 @@ def mount_on_image(path: str, account: Account) -> None:
 
 def arrange(path: str, place: str, account: Account) -> str:
     """Move the image to its place, let the user in, and return the container's path."""
-    root = f"{path}/root"
+    root = root_of(path)
     for depth in range(1, place.count("/") + 1):
         _make("/".join([root, *place.split("/")[:depth]]), account)
     os.rename(f"{root}/{TOP}", f"{root}/{place}")
     # In the upper layer this is an empty directory, which a cleaner would take if it had the image's age.
     os.utime(f"{root}/{place}")
-    os.chmod(path, 0o711)
+    open_up(path)
     return f"{root}/{place}"
 
 
-def unmount(path: str) -> None:
-    """Safe at any stage of building. What is left is for the trash."""
-    # Removing a mount point also drops the copies of the mount that other namespaces hold.
-    for point in (f"{path}/root", f"{path}/private/lower"):
-        try:
-            syscalls.unmount(point)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOENT):
-                raise
-        try:
-            os.rmdir(point)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
-                raise
+def open_up(path: str) -> None:
+    for directory in (os.path.dirname(root_of(path)), path):
+        os.chmod(directory, 0o711)
+
+
+def points_of(root: str, mounts: MountTable) -> list[str]:
+    """Where a part of the overlay is mounted."""
+    ours = mounts.visible.get(root)
+    return [each.point for each in mounts.mounts if ours and each.device == ours.device and each.root != "/"]
+
+
+def unmount(path: str, held: list[int], flags: int = 0) -> None:
+    """Safe at any stage of building. What is left is for the trash.
+
+    The last to let go of an overlay waits until the whole disk below is synced. So `held` gains a descriptor
+    that keeps it, for `unmounting.let_go`.
+    """
+    for point in (root_of(path), lower_of(path), *earlier.mount_points(path)):
+        with suppress(OSError):
+            if point.endswith("/root") and os.path.ismount(point):
+                held.append(syscalls.copy_mount(point))
+        remove_point(point, flags)
+    files.remove(f"{(points := os.path.dirname(root_of(path)))}/home")
+    with suppress(FileNotFoundError):
+        os.rmdir(points)
+
+
+def remove_point(point: str, flags: int = 0) -> None:
+    """Removing a mount point also drops the copies of the mount that other namespaces hold."""
+    try:
+        syscalls.unmount(point, flags)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOENT):
+            raise
+    try:
+        os.rmdir(point)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+            raise

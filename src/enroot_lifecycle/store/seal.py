@@ -1,12 +1,10 @@
-"""Keeps cleaners of /tmp and the like off an entry that is in use, and notices if they got at an idle one."""
+"""Notices if a cleaner of /tmp, or the like, has got at an entry."""
 
 from __future__ import annotations
 
-import errno
 import os
 
-from enroot_lifecycle.linux import files, syscalls
-from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.linux import files
 
 # Older than every other file of its entry, and with their owner: a cleaner that takes any of them takes this.
 BAIT = "private/bait"
@@ -42,22 +40,3 @@ def is_whole(entry: str, thorough: bool) -> bool:
 def condemn(entry: str) -> None:
     """Make every later check fail, also one that would not have come upon the loss."""
     files.remove(f"{entry}/{INDEX}")
-
-
-def shield(entry: str, mounts: MountTable) -> bool:
-    """Cleaners pass over a mount point, and those that do not cannot write to this one. True if new."""
-    if (private := f"{entry}/private") not in mounts.visible:
-        syscalls.mount(private, private, "bind", syscalls.MS_BIND)
-    if new := not os.statvfs(private).f_flag & os.ST_RDONLY:
-        syscalls.mount(private, private, "bind", syscalls.MS_BIND | syscalls.MS_REMOUNT | syscalls.MS_RDONLY)
-    return new
-
-
-def unshield(entry: str) -> None:
-    """An idle store holds no mount, so that its disk can be unmounted."""
-    try:
-        while True:
-            syscalls.unmount(f"{entry}/private", syscalls.MNT_DETACH)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOENT):
-            raise

@@ -17,9 +17,10 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import Cursor, is_ours, is_sealed, open_directory
 from enroot_lifecycle.policy.facts import NAME
 from enroot_lifecycle.state.directory import COPIES, State
-from enroot_lifecycle.store.layout import FORMAT, OVERLAY, known_places
+from enroot_lifecycle.store import cover
+from enroot_lifecycle.store.layout import LAYOUT, OVERLAY, bind_of, known_places, root_of
 
-VERSIONS = ("v1", f"v{FORMAT}")
+VERSIONS = ("v1", LAYOUT)
 
 
 def find(paths: Paths, state: State) -> Iterator[Cursor]:
@@ -43,13 +44,19 @@ def empty(paths: Paths, state: State, deadline: Deadline) -> list[str]:
 
 
 def _empty(store: int, deadline: Deadline) -> bool:
-    os.chdir(store)
+    # Beneath its cover, if it has one.
+    bind = bind_of(os.fstat(store))
+    os.chdir(bind if os.path.isdir(f"{bind}/{LAYOUT}") else store)
     names = os.listdir()
     # A user may have given the name to another directory of root's, or a later release may have been here.
-    is_store = set(names) <= {*VERSIONS, COPIES} and os.path.isdir(f"{VERSIONS[-1]}/images")
+    is_store = set(names) <= {*VERSIONS, COPIES} and os.path.isdir(f"{LAYOUT}/images")
     if not is_store or glob(f"v?/*/{OVERLAY}*.{NAME}.*"):
         return False
     # Not by the mount table, whose paths a user can change.
-    if any(os.stat(root).st_dev != os.stat(".").st_dev for root in glob(f"v?/*/{OVERLAY}*/root")):
+    if any(
+        os.path.ismount(root_of(path)) or os.path.ismount(f"{path}/root") for path in glob(f"v?/*/{OVERLAY}*")
+    ):
         return False
+    cover.take_off(store)
+    os.chdir(store)
     return not removal.delete(names, deadline)

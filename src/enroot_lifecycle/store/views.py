@@ -9,8 +9,8 @@ from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.linux.account import Account
 
 # Unpacks images, and owns the files of shared entries. No user can signal, trace or follow its processes.
-# It is the first of the ids that systemd sets aside for the files of containers, which no account has.
-BUILDER = Account(uid=2147352576, gid=2147352576, groups=())
+# systemd gives out no id from 2147418112 on, and neither do SSSD and FreeIPA by default.
+BUILDER = Account(uid=2147450000, gid=2147450000, groups=())
 
 
 def mount(source: str, target: str, owner: Account, user: Account) -> None:

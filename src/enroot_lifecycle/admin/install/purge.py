@@ -17,7 +17,7 @@ from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state.directory import COPIES, NOTE_FORMAT, State
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, store_places
-from enroot_lifecycle.store import stranded
+from enroot_lifecycle.store import cover, stranded
 from enroot_lifecycle.store.layout import Store, known_places
 
 
@@ -72,7 +72,10 @@ def remove_directories(settings: Settings) -> None:
     node = Node(settings, Journal("uninstall"), create=False)
     state = node.state
     places = known_places(settings.paths, state)
-    stores = [Path(store.top) for store in Store.find_all(settings.paths, state.mounts, state)]
+    stores = [Path(store.place) for store in Store.find_all(settings.paths, state.mounts, state)]
+    for store in stores:
+        with open_directory(str(store)) as cursor:
+            cover.take_off(cursor.fd)
     with state.lock("sweep", Deadline(0)):
         for uid in state.users():
             for name in files.names_in(state.user_directory(uid)):
