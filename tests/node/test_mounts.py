@@ -177,7 +177,12 @@ def test_an_overlays_end_which_syncs_the_disk_is_left_to_another_process(site, i
     site.call("epilog", 1)
     site.prolog(2)
     holders = [process for process in psutil.Process().children() if device in devices_held_by(process)]
-    assert (len(holders), site.overlays(), site.store(kind="overlay."), site.events("failed")) == (1, [], [], [])
+    assert (len(holders), site.overlays(), site.store(kind="overlay."), site.events("failed")) == (
+        1,
+        [],
+        [],
+        [],
+    )
     assert device not in devices_held_by(psutil.Process())
     os.write(go_on, b".")
     assert holders[0].wait(60) == 0 and not site.is_syncing()
