@@ -1,5 +1,6 @@
 """One node without slurmd: real disks and users, and the rendered hooks run as Slurm runs them."""
 
+import errno
 import itertools
 import json
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -55,8 +57,25 @@ def snapshot(top, times=True):
     listing = run(
         "find", "-H", top, "-printf", fields, "-type", "f", "-printf", "|%n|%s|%T@", ",", "-printf", r"\n"
     )
-    sums = run("find", ".", "-type", "f", "-exec", "cksum", "{}", "+", cwd=top)
-    return sorted(listing.stdout.splitlines() + sums.stdout.splitlines())
+    small = ("-size", "-65M", "-exec", "cksum", "{}", "+")
+    found = run("find", ".", "-type", "f", "(", *small, "-o", "-print", ")", cwd=top).stdout.splitlines()
+    sums = [f"{_sum_around_holes(Path(top, line))} {line}" if line[:2] == "./" else line for line in found]
+    return sorted(listing.stdout.splitlines() + sums)
+
+
+def _sum_around_holes(path, block=4096):
+    """The same for the same bytes, wherever the holes are. Reading a GiB of holes takes over a second."""
+    checksum = offset = 0
+    with open(path, "rb", buffering=0) as opened:
+        while True:
+            try:
+                offset = os.lseek(opened.fileno(), offset, os.SEEK_DATA) // block * block
+            except OSError as error:
+                assert error.errno == errno.ENXIO
+                return checksum
+            if (data := os.pread(opened.fileno(), block, offset)).strip(b"\0"):
+                checksum = zlib.crc32(b"%d %b" % (offset, data), checksum)
+            offset += block
 
 
 class Site:
