@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from enroot_lifecycle.admin.render.tree import RenderedFile, write_tree
+from enroot_lifecycle.store import layout
 from lab import installed
 
 WRAPPER_DIRECTORY = "/usr/libexec/enroot-lifecycle/bin"
 PUBLIC_WRAPPER = "/usr/local/bin/enroot"
+STORE = "/var/lib/enroot/.enroot-lifecycle-store"
 CHECKOUT = Path(__file__).resolve().parents[2]
 # Ordinary users must be able to run it, and the lab's nodes to see it.
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -97,17 +99,29 @@ def remove_wrapper(lab):
         lab.run(["rm", "-f", PUBLIC_WRAPPER])
 
 
+def store_on(lab, node, place=STORE):
+    """The path by which root reaches the node's store: beneath its cover, if it has one."""
+    if not (seen := lab.path(node, place)).exists():
+        return place
+    bind = layout.bind_of(seen.stat())
+    return bind if lab.path(node, f"{bind}/v2").exists() else place
+
+
+def entries_on(lab, node):
+    return sorted(lab.path(node, store_on(lab, node)).glob("v2/images/image.*"))
+
+
 def leftovers(lab, node):
     """What is left of jobs on a node with the default paths; the store's entries outlive them."""
     patterns = [
-        "enroot/user-*/*",
-        "enroot/.enroot-lifecycle-store/*/*/[!iu]*",
-        "enroot-lifecycle/users/*/[0-9]*",
+        "/var/lib/enroot/user-*/*",
+        f"{store_on(lab, node)}/*/*/[!iu]*",
+        f"{layout.MOUNTS}/*",
+        "/var/lib/enroot-lifecycle/users/*/[0-9]*",
     ]
-    found = [path.name for pattern in patterns for path in lab.path(node, "/var/lib").glob(pattern)]
-    return found + [
-        line for line in lab.run(["findmnt", "-rno", "TARGET"], node).stdout.split() if "-store/" in line
-    ]
+    found = [path.name for pattern in patterns for path in lab.path(node, "/").glob(pattern[1:])]
+    mounted = lab.run(["findmnt", "-rno", "TARGET"], node).stdout.split()
+    return found + [point for point in mounted if "/overlay." in point or "/image." in point]
 
 
 def logged(lab, node, job, action):
