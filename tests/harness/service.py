@@ -23,6 +23,7 @@ PATIENCE_SECONDS = 60
 AS_SYSTEMD = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
 WITH_LIMITS = """
 from enroot_lifecycle.cli.main import main
+from enroot_lifecycle.provision import share
 from enroot_lifecycle.service import server, worker
 {}
 main()
@@ -105,9 +106,9 @@ class Service:
         command = [*["sh", "-c", AS_SYSTEMD, "sh"] * bool(listener), *program, "serve"]
         self.process = self.site.spawn(*command, stdin=listener, stdout=None, start_new_session=True)
         if not listener:
-            until(self._listens, "the service")
+            until(self.listens, "the service")
 
-    def _listens(self):
+    def listens(self):
         assert self.process.poll() is None
         with socket.socket(socket.AF_UNIX) as probe:
             return probe.connect_ex(SOCKET) == 0
@@ -159,7 +160,7 @@ class Service:
         return {"PATH": PATH, "HOME": "/nonexistent", "SLURM_JOB_ID": str(job)}
 
     def unpackings_held(self):
-        """Each stops once it has listed its image, since it cannot set room aside."""
+        """Each stops once it has made its directory, since it cannot register its claim on the disk."""
         return State(str(self.site.state)).lock("room", Deadline(PATIENCE_SECONDS))
 
     def unpackings(self):

@@ -175,7 +175,7 @@ def test_of_three_first_uses_with_room_for_two_two_succeed(site, strategy):
         paths={"data": f"{site.add_ram('ram', 'size=26M')}/$UID"}, precreate={"strategy": strategy}
     )
     requests = [f"enroot:main={random_image(site, name, 10)}" for name in "abc"]
-    # The first has written all its files, and the second none.
+    # The first has written all its files, and the second none, so it holds no room.
     first = (
         site.trace("prolog", 1, ANA, requests[0]).run_to("Popen", "-dest").run_to("os.remove", "copy.sqsh")
     )
@@ -183,8 +183,8 @@ def test_of_three_first_uses_with_room_for_two_two_succeed(site, strategy):
     site.prolog(3, CY, requests[2])
     first.finish()
     second.finish()
-    assert [site.names(user) for user in (ANA, BEN, CY)] == [["pyxis_main_1"], ["pyxis_main_2"], []]
-    assert "would fill the disk" in site.reasons("refused", CY)
+    assert [site.names(user) for user in (ANA, BEN, CY)] == [["pyxis_main_1"], [], ["pyxis_main_3"]]
+    assert "would fill the disk" in site.reasons("refused", BEN)
 
 
 def test_one_user_cannot_push_out_the_others_images(site):

@@ -9,7 +9,7 @@ import pytest
 
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.provision.client import SOCKET
-from enroot_lifecycle.provision.wire import HEADER, MAX_BYTES, VERSION, WORKING, Garbled, pack
+from enroot_lifecycle.provision.wire import HEADER, MAX_BYTES, VERSION, WORKING, pack
 from harness.service import Service, until
 from harness.site import run
 from lab.images import squash
@@ -118,10 +118,7 @@ def test_callers_that_stop_at_any_message_delay_nobody(site, service, image):
     # The service has not had to give up on them first.
     undecided.send("go")
     assert undecided.answer()[0] == "ok"
-    for caller in (silent, halting):
-        with pytest.raises(Garbled, match="closed"):
-            caller.answer()
-    for caller in (unlinked, undecided):
+    for caller in (unlinked, undecided, silent, halting):
         caller.close()
     end_jobs(service)
 

@@ -747,3 +747,38 @@ def test_a_trimmed_cache_fits_unless_it_is_leased_and_keeps_its_latest_images(di
     assert total <= budget or all(each.busy for each in left)
     assert not gone or total + gone[-1].size > budget
     assert not [each for each in gone if each.busy or any(o.used < each.used and not o.busy for o in left)]
+
+
+def named_on(name, image, uid=ANA, used=1, size=0):
+    below = overlay(f"{name}'s overlay", image=image, uid=uid, size=size)
+    return [spare(link(name, below, uid=uid, used=used)), spare(below)]
+
+
+def pinned(name, size):
+    return spare(entry(name, {ANA: 1}, size)).keep("a named container uses it")
+
+
+def relief(decisions, need, bearable, over_share=()):
+    amounts = {"need": Amount(size=need), "bearable": Amount(size=bearable)}
+    chosen, _ = space.make_room(decisions, reason="full", over_share=over_share, **amounts)
+    return sorted(name for name in going(chosen) if "overlay" not in name)
+
+
+def test_a_container_that_frees_too_little_to_matter_stays_however_old():
+    found = [*named_on("old", "a-1", size=1), *named_on("new", "b-1", used=2), pinned("b-1", 10)]
+    assert relief(found, 10, 5) == ["b-1", "new"]
+
+
+def test_an_entry_is_freed_only_with_all_that_stand_on_it():
+    found = [*named_on("one", "a-1"), *named_on("two", "a-1", BEN), pinned("a-1", 10)]
+    assert relief(found, 10, 5) == ["a-1", "one", "two"]
+    assert relief([*found[:2], *(d.keep("in use") for d in found[2:])], 10, 5) == []
+
+
+@pytest.mark.parametrize(
+    ("need", "going"), [(10, ["a-1", "anas"]), (24, ["a-1", "anas", "b-1", "bens"]), (26, ["a-1", "anas"])]
+)
+def test_who_is_over_their_share_loses_first_and_others_only_if_that_ends_the_pressure(need, going):
+    found = [*named_on("bens", "b-1", BEN), *named_on("anas", "a-1", used=2)]
+    found += [pinned("a-1", 11), pinned("b-1", 9)]
+    assert relief(found, need, 5, entries.over_share(found, 20)) == going

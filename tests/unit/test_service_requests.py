@@ -10,11 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.provision.wire import HEADER, MAX_BYTES, VERSION, WORKING, Channel, Garbled, pack
 from enroot_lifecycle.service.requests import FIELDS, MAX_NAME, WITH_AN_IMAGE, Request, parse
-from enroot_lifecycle.service.worker import Worker
+from enroot_lifecycle.service.workers import Task, Workers
 
 ANY_TEXT = st.binary(max_size=40).map(os.fsdecode) | st.text(max_size=20)
 NUMBERS = st.integers(0, 2**32).map(str)
@@ -138,10 +137,9 @@ def test_signs_of_life_never_fill_the_socket_of_a_caller_that_is_stopped():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.setblocking(False)
-        worker = Worker(ours, Account(uid=1, gid=1))
+        workers = Workers(fork=None)
+        workers.waiting.append(Task(1, print, Deadline(60), "request", ours))
         for _ in range(5000):
-            worker.next_sign = Deadline(0)
-            assert worker._caller_waits()
-        assert worker._hear() is None
-        worker.channel.send("ok")
+            workers.look_after()
+        Channel(ours).send("ok")
         assert next(each for each in iter(Channel(theirs).receive, None) if each != [WORKING]) == ["ok"]

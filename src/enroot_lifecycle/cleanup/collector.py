@@ -11,9 +11,8 @@ from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files, removal
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import TRASH
-from enroot_lifecycle.linux.space import Amount, lacking, space_at
+from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.policy import entries as policy
-from enroot_lifecycle.policy import space
 from enroot_lifecycle.policy.facts import Decision, Item
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
@@ -99,28 +98,13 @@ class Collector:
 
     def trim(self, deadline: Deadline) -> None:
         """Remove the entries whose time has come, and bring the store back within its budget."""
-        judged = self._judge()
-        self.evict([*(d for d in judged if d.remove), *policy.over_budget(judged, self._budget())], deadline)
+        judged = self.judge()
+        self.evict([*(d for d in judged if d.remove), *policy.over_budget(judged, self.budget())], deadline)
 
-    def make_room(self, directory: int | str, uid: int, wanted: Amount, deadline: Deadline) -> None:
-        """Evict idle entries for the user's unpacking into `directory`, if that would be enough."""
-        if os.stat(directory).st_dev != os.stat(self.store.top).st_dev:
-            return
-        if lacking(space_at(directory), wanted):
-            self.empty_trash(self.store.users(), deadline)
-        if missing := lacking(space_at(directory), wanted):
-            newcomer = Item(
-                kind="image", uid=uid, directory="", name="", size=wanted.size, users={uid: time.time()}
-            )
-            judged = policy.with_shares(self._judge(), self._budget(), newcomer)
-            chosen, shortfall = space.make_room(judged, missing, "a new container needs the room")
-            if not shortfall:
-                self.evict([*(d for d in judged if d.remove), *chosen], deadline)
-
-    def _budget(self) -> int:
+    def budget(self) -> int:
         return policy.budget_of(self.settings, space_at(self.store.top).capacity)
 
-    def _judge(self) -> list[Decision]:
+    def judge(self) -> list[Decision]:
         state, users = self.node.state, self.store.users()
         found = list(entries.every_entry(self.store))
         overlays = [item for uid in users for item in self.store.items(uid, state) if item.kind == "overlay"]

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
 
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import Failure
@@ -26,15 +24,20 @@ EVICTION_SECONDS = 600
 REVIEW_SECONDS = 2
 
 
-def is_missed(node: Node, stores: Sequence[Store]) -> bool:
+def is_missed(node: Node, stores: list[Store]) -> bool:
     return not node.state.is_locked(LOCK) and _is_needed(node, stores)
+
+
+def start_if_missed(node: Node, stores: list[Store]) -> None:
+    if is_missed(node, stores):
+        start(node)
 
 
 def start(node: Node) -> None:
     children.detach(lambda: _run(Node(node.settings, Journal("service"), create=False)), [])
 
 
-def _is_needed(node: Node, stores: Sequence[Store]) -> bool:
+def _is_needed(node: Node, stores: list[Store]) -> bool:
     return (
         any(map(_has_idle_entries, stores))
         and any(records.live(node.state, uid, node.boot) for uid in node.state.users())
@@ -67,8 +70,10 @@ def _edition() -> list[int]:
     return [os.stat(path).st_ctime_ns for path in (CLUSTER_FILE, __file__) if os.path.exists(path)]
 
 
-def _watch(node: Node, stores: Sequence[Store], until: Deadline) -> None:
+def _watch(node: Node, stores: list[Store], until: Deadline) -> None:
     """A look is one statfs(2) for each disk. The less is free, the sooner the next one comes."""
+    from contextlib import suppress
+
     from enroot_lifecycle.cleanup.pressure import give_way
     from enroot_lifecycle.linux.space import Amount, space_at
     from enroot_lifecycle.policy import space

@@ -31,7 +31,7 @@ def give_way(
         return True
     collector = Collector(node, store)
     collector.empty_trash(store.users(), deadline)
-    judged = policy.with_shares(collector._judge(), collector._budget(), newcomer)
+    judged = policy.with_shares(collector.judge(), collector.budget(), newcomer)
     for decision in space.in_order_of_going(judged):
         if not (is_short() and deadline.left()):
             break

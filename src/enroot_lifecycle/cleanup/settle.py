@@ -87,14 +87,26 @@ def finish(observer: Observer, owner: Owner, planned: Plan, deadline: Deadline) 
     # An entry in RAM outlasts its last step's overlay, but not that step's job.
     stores = [store for store in observer.stores if unpinned or (store.in_ram and store.is_used_by(uid))]
     if stores or any(decision.remove for decision in planned.decisions):
-        from enroot_lifecycle.cleanup import act, collector
+        from enroot_lifecycle.cleanup import collector
         from enroot_lifecycle.store.entries import note_end_of_use
 
         for store in stores:
             for overlay in unpinned:
                 note_end_of_use(store, overlay)
-        # If the time runs out while another hook is deleting, the next sweep takes the rest.
-        with suppress(TimedOut), node.state.lock(f"trash {uid}", deadline):
-            act.empty_trash(Observer(node), owner, deadline)
-            for store in stores:
-                collector.Collector(node, store).trim(deadline)
+        _empty_trash(node, owner, deadline)
+        for store in stores:
+            collector.Collector(node, store).trim(deadline)
+
+
+def _empty_trash(node: Node, owner: Owner, deadline: Deadline) -> None:
+    """Nobody waits for another's deleting: whoever is at it looks again afterwards, and takes the rest."""
+    from enroot_lifecycle.cleanup import act
+
+    seen: set[str] = set()
+    with suppress(TimedOut):
+        while trash := {i.path for i in Observer(node).holdings(owner).items if i.kind == "trash"} - seen:
+            seen |= trash
+            with node.state.lock(f"trash {owner.account.uid}", Deadline(0)):
+                act.empty_trash(Observer(node), owner, deadline)
+            if not deadline.left():
+                return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enroot_lifecycle.cleanup import settle
+from enroot_lifecycle.cleanup import disk_watch, settle
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home
@@ -50,6 +50,7 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
             )
     settle.finish(observer, owner, planned, Deadline(settings.cleanup.epilog_timeout))
     end_leases(node, owner.account, job)
+    disk_watch.start_if_missed(node, observer.stores)
 
 
 def _owner(node: Node, job: Job) -> Owner:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from enroot_lifecycle.cleanup import settle
+from enroot_lifecycle.cleanup import disk_watch, settle
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home, is_personal
@@ -86,6 +86,7 @@ class _Prolog:
             from enroot_lifecycle.provision.precreate import Requests
 
             Requests(node, self.account, record).fulfil(requests, self.making_deadline)
+        disk_watch.start_if_missed(node, self.stores)
 
     def _make_directories(self) -> None:
         """One child makes them all; if it hangs on one, a new child goes on with the next."""
@@ -130,6 +131,7 @@ class _Prolog:
     def _begin(self, node: Node, owner: Owner, requests: Sequence[Request]) -> tuple[Record, Plan | None]:
         job, scope = self.job, self.settings.pyxis.container_scope
         observer = Observer(node)
+        self.stores = observer.stores
         holdings = observer.holdings(owner)
         self.has_named_overlays = any(item.owner == NAME for item in holdings.items)
         for record in holdings.records:

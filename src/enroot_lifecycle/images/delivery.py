@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from enroot_lifecycle.images.cache_layout import FILE, IMPORT, STAGED
 from enroot_lifecycle.images.registry import Registry
-from enroot_lifecycle.images.squashfs import require_room
+from enroot_lifecycle.images.room import require_room
 from enroot_lifecycle.linux.removal import clear
 from enroot_lifecycle.linux.space import Amount
 from enroot_lifecycle.text import digest

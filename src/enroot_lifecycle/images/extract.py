@@ -7,6 +7,7 @@ import os
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import squashfs
 from enroot_lifecycle.images.image import Image
+from enroot_lifecycle.images.room import AskForRoom
 from enroot_lifecycle.linux import files, removal, staging, syscalls
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import STAGING
@@ -26,6 +27,7 @@ def extract(
     cpus: int,
     deadline: Deadline,
     mark: str | None = None,
+    ask_for_room: AskForRoom | None = None,
 ) -> bool:
     """Make the container in the current directory. False if another caller made it first.
 
@@ -41,7 +43,7 @@ def extract(
                 return False
             for complaint in _empty(aside, deadline):
                 raise Failure(f"cannot clear an earlier attempt: {complaint}")
-            squashfs.unpack(image, contents, tree, cpus, deadline)
+            squashfs.unpack(image, contents, tree, cpus, deadline, ask_for_room)
             if mark:
                 files.remove(marker := f"{tree}/{ENSURED}{name}")
                 os.symlink(mark, marker)

@@ -11,9 +11,10 @@ from functools import cache
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.image import Image
-from enroot_lifecycle.linux import children, programs
+from enroot_lifecycle.images.room import AskForRoom, require_room, run_writer
+from enroot_lifecycle.linux import children, programs, removal
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.space import Amount, lacking, space_at
+from enroot_lifecycle.linux.space import Amount
 from enroot_lifecycle.value import Value
 
 BLOCK = 4096
@@ -39,22 +40,6 @@ class Contents(Value):
     size: int
     inodes: int
     awkward_modes: bool
-
-    @property
-    def amount(self) -> Amount:
-        return Amount(size=self.size, inodes=self.inodes)
-
-
-class NoRoom(Failure):
-    pass
-
-
-def require_room(what: str, wanted: Amount, directory: str | int = ".") -> None:
-    if missing := lacking(space_at(directory), wanted):
-        raise NoRoom(
-            f"{what} would fill the disk: at least {missing} more would have to be free",
-            "use a smaller image, or free space on the data path",
-        )
 
 
 def _read(image: Image, scratch: str | None, unsquashfs: Callable[[str], object]) -> None:
@@ -136,7 +121,7 @@ def estimate(image: Image, cpus: int, deadline: Deadline, scratch: str | None = 
     """What the image is likely to take once unpacked.
 
     The listing cannot show holes or hard links, which would count in full, so the estimate stops at what
-    compression explains. `unpack` watches the real growth.
+    compression explains. No room is made or refused by it: `unpack` watches the real growth.
     """
     size = inodes = 0
     modes: set[int] = set()
@@ -159,27 +144,28 @@ def _lacks_rights(mode: int) -> bool:
     return mode & needed != needed
 
 
-def unpack(image: Image, contents: Contents, target: str, cpus: int, deadline: Deadline) -> None:
+def unpack(
+    image: Image,
+    contents: Contents,
+    target: str,
+    cpus: int,
+    deadline: Deadline,
+    ask_for_room: AskForRoom | None = None,
+) -> None:
     """Make at `target` the tree that `enroot create` would make. Its directory is the caller's scratch."""
 
     def show_progress(output: bytes) -> None:
         if percentages := re.findall(rb"(\d+)%", output):
             children.report(int(percentages[-1]))
 
-    def unsquashfs(name: str) -> None:
-        try:
-            programs.run(
-                ["unsquashfs", "-processors", str(cpus), "-user-xattrs", "-dest", target, name],
-                deadline,
-                show_progress,
-                # Others write to this disk too.
-                on_tick=lambda _: require_room(image.path, Amount()),
-                pass_fds=[image.fd],
-            )
-        finally:
-            require_room(image.path, Amount())
+    def clear() -> None:
+        for complaint in removal.delete([target], deadline).values():
+            raise Failure(f"cannot clear an earlier attempt: {complaint}")
 
-    require_room(image.path, contents.amount)
+    def unsquashfs(name: str) -> None:
+        command = ["unsquashfs", "-processors", str(cpus), "-user-xattrs", "-dest", target, name]
+        run_writer(command, image.path, clear, ask_for_room, deadline, show_progress, [image.fd])
+
     try:
         _read(image, scratch := os.path.dirname(target), unsquashfs)
     finally:

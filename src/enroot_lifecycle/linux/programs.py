@@ -64,11 +64,12 @@ def run(
     environment: Mapping[str, str] | None = None,
     check: bool = True,
     stop: int = signal.SIGKILL,
+    on_start: Callable[[int], None] | None = None,
 ) -> Ran:
     """With `check`, raise Failure with the tool's last words unless it exits 0.
 
     `on_output` takes the output in place of the result, and `on_tick` gets the complaints so far. Either may
-    raise, which ends the tool with the signal `stop`, as our own death does.
+    raise, which ends the tool with the signal `stop`, as our own death does. `on_start` gets its pid.
     """
     parent = os.getpid()
 
@@ -99,6 +100,8 @@ def run(
     output, complaints, next_tick = bytearray(), b"", Deadline(tick)
     with process:
         try:
+            if on_start:
+                on_start(process.pid)
             while open_pipes:
                 if not deadline.left():
                     raise TimedOut(f"{command[0]} timed out")

@@ -81,7 +81,9 @@ class _Containers:
         staying = [decision for decision in decisions if not decision.remove]
         overlays = {d.item.target: d for d in staying if d.item.kind == "overlay"}
         self.amount_of, self.pins = amount_of, Counter(d.item.image for d in overlays.values())
-        self.entries = {d.item.image: d for d in staying if d.item.kind == "image" and not d.item.busy}
+        self.entries = {
+            d.item.image: d for d in staying if d.item.kind == "image" and not (d.spare or d.item.busy)
+        }
         groups: dict[str | None, list[Decision]] = {}
         for decision in (d for d in staying if d.item.kind == "container"):
             # The name alone frees nothing, if its overlay lies on another disk.

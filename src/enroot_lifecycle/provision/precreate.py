@@ -18,10 +18,12 @@ from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
+from enroot_lifecycle.linux.space import Amount
 from enroot_lifecycle.policy.facts import JOB, NAME, Decision, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
 from enroot_lifecycle.provision.container import Made, Order, provide, require_unpacking
 from enroot_lifecycle.provision.stock import TIDY_SECONDS
+from enroot_lifecycle.provision.turns import turn
 from enroot_lifecycle.stack import pyxis, reference
 from enroot_lifecycle.stack.requests import Request
 from enroot_lifecycle.state import outcomes, records
@@ -160,9 +162,10 @@ class _Maker:
 
                 may_import = self.settings.images.prolog_imports and self.order.may_unpack
                 job = self.record.leader or self.record.run.job
-                cached = held.enter_context(
-                    leased_for(self.account, self.settings, path, job, self.deadline, may_import)
-                )
+                with turn(self.node.state, self.account.uid, path, self.deadline):
+                    cached = held.enter_context(
+                        leased_for(self.account, self.settings, path, job, self.deadline, may_import)
+                    )
                 path, notes, self.warning = (
                     cached.path,
                     [f"{reference.identity(path)}: {cached.how}"],
@@ -182,8 +185,9 @@ class _Maker:
                     ) from None
                 why_plain = f"no overlay here: {error.message}"
         require_unpacking(self.order, image)
-        if not self._extract(image):
-            return Made(strategy="found", reason="another job unpacked it meanwhile")
+        with turn(self.node.state, self.account.uid, self.name, self.deadline):
+            if not self._extract(image):
+                return Made(strategy="found", reason="another job unpacked it meanwhile")
         return Made(
             strategy="extract", reason=f"unpacked {image.path} with the extract strategy; {why_plain}"
         )
@@ -211,7 +215,7 @@ class _Maker:
     def _extract(self, image: Image) -> bool:
         from enroot_lifecycle.config.limits import limits_of
         from enroot_lifecycle.images import extract, squashfs
-        from enroot_lifecycle.provision.room import reserved
+        from enroot_lifecycle.provision.room import Room
 
         limits, deadline, doing = limits_of(self.settings), self.deadline, f"unpacking {image.path}"
         listed = as_user(
@@ -223,14 +227,17 @@ class _Maker:
             limits=limits,
         )
         contents = squashfs.Contents(**listed)
-        staging = f"{self.record.data}/{extract.staging_name(self.account.uid, self.name)}"
-        with reserved(self.node, self.account.uid, image.path, staging, contents.amount, deadline):
+        assert self.record.data
+        with Room(self.node, self.account.uid, image.path, self.record.data, deadline) as room:
+            room.likely_size = contents.size
+            room.make(Amount())
             return as_user(
                 self.account,
-                lambda: extract.extract(image, contents, self.name, limits.cpus, deadline),
+                lambda: extract.extract(image, contents, self.name, limits.cpus, deadline, None, room.ask),
                 deadline,
                 doing,
                 inside=self.data,
-                keep=[image.fd],
+                keep=[image.fd, room.answers],
+                on_progress=room.hear,
                 limits=limits.writing(contents.size, self.data),
             )

@@ -1,55 +1,108 @@
-"""Sets room aside for an unpacking, so that those that run together do not all fail on one full disk."""
+"""Makes room for work outside a job, as that work really uses it. A listing may claim any size."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from enroot_lifecycle.cleanup.collector import Collector
-from enroot_lifecycle.images.squashfs import require_room
-from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.cleanup.pressure import give_way
+from enroot_lifecycle.images.room import NoRoom
+from enroot_lifecycle.linux import children
+from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.linux.paths import open_directory
-from enroot_lifecycle.linux.space import Amount, lacking, measure, space_at
+from enroot_lifecycle.linux.space import Amount, lacking, space_at
+from enroot_lifecycle.policy.facts import Item
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store.layout import Store
 
-MEASURE_SECONDS = 2
+QUESTION = "room"
+# A user can stop their own unpacking, which then never gives up.
+YIELD_SECONDS = 30
+
+
+class Room:
+    """One piece of work's claim on a disk. If not all claims can be met, the latest gives up first.
+
+    The work runs in a child, which keeps the descriptor `answers` and calls `ask`. Its parent passes what the
+    child reports to `hear`.
+    """
+
+    def __init__(self, node: Node, uid: int, what: str, directory: str, deadline: Deadline) -> None:
+        self.node, self.uid, self.what, self.directory, self.deadline = node, uid, what, directory, deadline
+        self.likely_size = 0  # it decides only whether the user's own entries go before those of others
+        self.on_progress: Callable[[Any], None] | None = None
+        self.refused = False
+        self._token = os.urandom(8).hex()
+
+    def __enter__(self) -> Room:
+        state = self.node.state
+        with ExitStack() as held:
+            self._disk = held.enter_context(open_directory(self.directory)).fd
+            self._device = os.fstat(self._disk).st_dev
+            self.answers, self._answering = os.pipe()
+            held.callback(os.close, self.answers)
+            held.callback(os.close, self._answering)
+            with state.lock("room", self.deadline):
+                held.enter_context(state.lock(f"room {self._token}", self.deadline))
+                state.write_note("room", **self._claims() | {self._token: {"device": self._device}})
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def make(self, wanted: Amount) -> None:
+        """Raise NoRoom unless that much can be written, and the reserve for running jobs still be free."""
+        node, patience = self.node, self.deadline.within(YIELD_SECONDS)
+        size = max(wanted.size, self.likely_size)
+        newcomer = Item(kind="image", uid=self.uid, directory="", name="", size=size)
+        newcomer = newcomer.replace(users={self.uid: time.time()})
+        while lacking(space_at(self._disk), wanted):
+            # Before the eviction, which also deletes what a claim that has just ended has left.
+            others_may_yield = self._has_later_claims()
+            for store in Store.find_all(node.settings.paths, node.state.mounts, node.state):
+                if os.stat(store.top).st_dev == self._device:
+                    give_way(node, store, self.deadline, "a new container needs the room", wanted, newcomer)
+            if missing := lacking(space_at(self._disk), wanted):
+                if not (others_may_yield and patience.left()):
+                    self.refused = True
+                    raise NoRoom(self.what, missing)
+                time.sleep(GLANCE_SECONDS)
+
+    def ask(self) -> None:
+        """A refusal is raised here, in the child, so that the child clears away what it wrote."""
+        children.report(QUESTION)
+        if os.read(self.answers, 1) != b"y":
+            raise NoRoom(self.what)
+
+    def hear(self, report: Any) -> None:
+        if report == QUESTION:
+            with suppress(NoRoom):
+                self.make(Amount())
+            os.write(self._answering, b"n" if self.refused else b"y")
+        elif self.on_progress:
+            self.on_progress(report)
+
+    def _claims(self) -> dict[str, Any]:
+        """In the order of their making. Each counts for as long as its lock is held."""
+        state = self.node.state
+        return {
+            token: claim for token, claim in state.note("room").items() if state.is_locked(f"room {token}")
+        }
+
+    def _has_later_claims(self) -> bool:
+        here = [token for token, claim in self._claims().items() if claim["device"] == self._device]
+        return self._token in here[:-1]
 
 
 @contextmanager
 def reserved(
     node: Node, uid: int, what: str, staging: str, wanted: Amount, deadline: Deadline
 ) -> Iterator[None]:
-    """`staging` is where the files will go. A reservation counts for as long as its lock is held."""
-    state, token = node.state, os.urandom(8).hex()
-    with ExitStack() as held:
-        with open_directory(os.path.dirname(staging)) as cursor, state.lock("room", deadline):
-            noted = {key: each for key, each in state.note("room").items() if state.is_locked(f"room {key}")}
-            others = [each for each in noted.values() if each["device"] == cursor.status.st_dev]
-
-            def total(measured: bool) -> Amount:
-                parts = [wanted, *(_outstanding(other, measured, deadline) for other in others)]
-                return Amount(
-                    size=sum(part.size for part in parts), inodes=sum(part.inodes for part in parts)
-                )
-
-            # What the others have already written is otherwise counted twice.
-            needed = total(measured=bool(lacking(space_at(cursor.fd), total(measured=False))))
-            for store in Store.find_all(node.settings.paths, state.mounts, state):
-                Collector(node, store).make_room(cursor.fd, uid, needed, deadline)
-            require_room(what, needed, cursor.fd)
-            held.enter_context(state.lock(f"room {token}", deadline))
-            mine = {"device": cursor.status.st_dev, "staging": staging, **wanted.as_dict()}
-            state.write_note("room", **noted, **{token: mine})
+    """For a copy into `staging`, whose size has been measured."""
+    with Room(node, uid, what, os.path.dirname(staging), deadline) as room:
+        room.make(wanted)
         yield
-
-
-def _outstanding(other: dict[str, Any], measured: bool, deadline: Deadline) -> Amount:
-    directory, name = os.path.split(other["staging"])
-    size, inodes = (
-        measure(directory, [name], deadline.within(MEASURE_SECONDS), inodes).get(name, 0) if measured else 0
-        for inodes in (False, True)
-    )
-    return Amount(size=other["size"], inodes=other["inodes"]).minus(Amount(size=size, inodes=inodes))

@@ -13,6 +13,7 @@ from enroot_lifecycle.images.image import Image
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy.facts import JOB, Item, Run
+from enroot_lifecycle.provision import turns
 from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import cover, entries, overlay
@@ -22,7 +23,6 @@ from enroot_lifecycle.store.source import node_key, own_key
 from enroot_lifecycle.store.views import BUILDER
 
 TIDY_SECONDS = 5
-UNPACKINGS_OF_A_USER = 4
 
 
 class Stock:
@@ -59,8 +59,13 @@ class Stock:
                         return
         self.before_unpacking()
         key = self._first_that_works(run)
-        with self._locked(key, unpacking=True):
-            yield self._find(key) or self._build(key)
+        found = None
+        try:
+            with self._locked(key, unpacking=True):
+                yield (found := self._find(key) or self._build(key))
+        finally:
+            if not found:
+                self._delete_remains()
 
     def has_entry(self) -> bool:
         return any(map(self._may_have, self.keys))
@@ -75,11 +80,14 @@ class Stock:
         with ExitStack() as held:
             # This tells whoever is unpacking the image that somebody waits for it.
             with nullcontext() if self.idle else state.lock(f"wanted {key}", deadline, shared=True):
-                if unpacking:
-                    # Each has limits of its own, so a user gets only a few at a time.
-                    turn = "idle" if self.idle else int(key, 16) % UNPACKINGS_OF_A_USER
-                    held.enter_context(state.lock(f"unpacking {self.account.uid} {turn}", deadline))
-                held.enter_context(state.lock(image_lock(key), deadline))
+                # Before the image's lock: a user can hold up their own turns, and so must stall nobody else.
+                if unpacking and self.idle:
+                    held.enter_context(state.lock(f"unpacking {self.account.uid} idle", deadline))
+                elif unpacking:
+                    held.enter_context(turns.users_turn(state, self.account.uid, key, deadline))
+                # Checking an entry can take long, and changes it only if it is of version 1.
+                shared = not (unpacking or os.path.isdir(self._old_entry(key)))
+                held.enter_context(state.lock(image_lock(key), deadline, shared))
             if (waited := time.monotonic() - began) >= 1:
                 self.notes.append(f"waited {waited:.0f}s for another unpacking")
             yield
@@ -137,9 +145,8 @@ class Stock:
         return self.account if key == self.own_key else BUILDER
 
     def _build(self, key: str) -> Item:
-        from enroot_lifecycle.cleanup.collector import Collector
         from enroot_lifecycle.config.limits import limits_of
-        from enroot_lifecycle.provision.room import reserved
+        from enroot_lifecycle.provision.room import Room
         from enroot_lifecycle.store.build import build
 
         node, uid, image = self.node, self.account.uid, self.image
@@ -150,26 +157,25 @@ class Stock:
             if self.idle
             else self.deadline.or_while(is_wanted)
         )
-        try:
-            path = build(
-                self.store,
-                key,
-                image,
-                self._owner(key),
-                limits_of(node.settings).replace(idle=self.idle),
-                lambda staging, amount: reserved(node, uid, image.path, staging, amount, deadline),
-                deadline,
-                self.on_progress,
-            )
-        except BaseException:
-            Collector(node, self.store).empty_trash([0], Deadline(TIDY_SECONDS), quietly=True)
-            raise
+        room = Room(node, uid, image.path, self.store.images, deadline)
+        room.on_progress, limits = self.on_progress, limits_of(node.settings).replace(idle=self.idle)
+        with turns.nodes_turn(node.state, deadline, self.idle):
+            path = build(self.store, key, image, self._owner(key), limits, room, deadline)
         self.unpacked = True
         if (made := entries.describe(self.store, path)).broken:
             raise NoOverlay("files were deleted from the image's copy in the store while it was made")
         cover.note_whole(self.store, path)
         entries.note_use(self.store, uid, made, image.shown)
         return made
+
+    def _delete_remains(self) -> None:
+        """Of unpackings that failed or were killed. A step that unpacks its own copy needs their room."""
+        from enroot_lifecycle.cleanup.collector import Collector
+
+        Collector(self.node, self.store).empty_trash([0], self._time_to_tidy(), quietly=True)
+
+    def _time_to_tidy(self) -> Deadline:
+        return Deadline(max(self.deadline.left(), TIDY_SECONDS))
 
     @contextmanager
     def building(self, path: str) -> Iterator[None]:
@@ -193,4 +199,5 @@ class Stock:
     def trim(self) -> None:
         from enroot_lifecycle.cleanup.collector import Collector
 
-        Collector(self.node, self.store).trim(Deadline(max(self.deadline.left(), TIDY_SECONDS)))
+        self._delete_remains()
+        Collector(self.node, self.store).trim(self._time_to_tidy())

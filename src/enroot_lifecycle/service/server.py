@@ -125,8 +125,10 @@ class Server:
             self.next_round = Deadline(ROUND_SECONDS)
             for task in self.workers.look_after():
                 self.journal.log(task.uid, None, "failed", f"a {task.kind}", "it was ended at its deadline")
-            if self.node and disk_watch.is_missed(self.node, self.stores):
-                self._start(0, partial(disk_watch.start, self.node), "disk watch")
+            # Each request says what is wrong with the store.
+            with suppress(OSError, Failure):
+                if self.node and disk_watch.is_missed(self.node, [store.again() for store in self.stores]):
+                    self._start(0, partial(disk_watch.start, self.node), "disk watch")
         with suppress(BlockingIOError):
             if self.watcher.inotify.fd in ready:
                 self.watcher.on_change()

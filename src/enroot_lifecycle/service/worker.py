@@ -24,7 +24,7 @@ from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
 from enroot_lifecycle.provision import container, precreate
 from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, TAKEN
-from enroot_lifecycle.provision.wire import WORKING, Channel, Garbled
+from enroot_lifecycle.provision.wire import Channel, Garbled
 from enroot_lifecycle.service.release import release, release_nameless
 from enroot_lifecycle.service.requests import Request, parse
 from enroot_lifecycle.stack import pyxis, requests, slurmd
@@ -33,8 +33,8 @@ from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
 from enroot_lifecycle.store.source import OPEN_SECONDS
 
-REQUEST_SECONDS = 3
-REPLY_SECONDS = 30
+# On busy cores, either side may get no time for many seconds.
+REQUEST_SECONDS = REPLY_SECONDS = 30
 # A prolog waits this long, so that a container that needs no unpacking is there when the script starts.
 PROLOG_SECONDS = 1
 RELEASE = version("enroot-lifecycle")
@@ -44,7 +44,7 @@ class Worker:
     def __init__(self, connection: socket.socket, caller: Account) -> None:
         self.channel, self.caller, self.journal = Channel(connection), caller, Journal("service")
         self.began = time.monotonic()
-        self.next_sign, self.answered = Deadline(1), False
+        self.answered = False
         self.verdict: list[str] | None = None  # what the caller did with its overlay
 
     def serve(self, load: Callable[[], Settings]) -> None:
@@ -83,20 +83,9 @@ class Worker:
         self.answered = True
 
     def _caller_waits(self) -> bool:
-        """Also gives it a sign of life."""
         connection = select.poll()
-        connection.register(self.channel.connection.fileno(), select.POLLRDHUP | select.POLLOUT)
-        events = sum(event for _, event in connection.poll(0))
-        # A suspended job reads nothing, and others may be waiting for the lock that we hold.
-        if events == select.POLLOUT and not (self.answered or self.next_sign.left()):
-            self._reply(WORKING)
-            self.next_sign = Deadline(1)
-        return not events & ~select.POLLOUT
-
-    def _keep_in_touch(self) -> bool:
-        """For work that is the job's, and so goes on without its caller."""
-        self._caller_waits()
-        return True
+        connection.register(self.channel.connection.fileno(), select.POLLRDHUP)
+        return not connection.poll(0)
 
     def _records(self, uid: int, job: int) -> list[Record]:
         """The steps of a heterogeneous job know only the leader's id."""
@@ -221,13 +210,13 @@ class Worker:
 
     def _tend(self, request: Request) -> None:
         """It needs no job. `container` is a name that the caller has removed, or else empty."""
-        failures = tend.tend(self.node, self.caller.uid, Deadline(wishes.SECONDS, self._keep_in_touch))
+        failures = tend.tend(self.node, self.caller.uid, Deadline(wishes.SECONDS))
         self._finish(*(word for name, why in failures.items() for word in (name, why.message, why.hint)))
         release_nameless(self.node, self.caller.uid, request.job, request.container)
 
     def _discard(self, request: Request) -> None:
         """For `enroot-lifecycle remove`, which needs no job. The caller need not wait for the deleting."""
-        wished = wishes.Wishes(self.node, self.caller, Deadline(wishes.SECONDS, self._keep_in_touch))
+        wished = wishes.Wishes(self.node, self.caller, Deadline(wishes.SECONDS))
         try:
             wished.remove(request.container, request.job or None, lambda name: self._finish("removed", name))
         except Failure as error:
@@ -236,7 +225,7 @@ class Worker:
     def _wait(self, request: Request) -> None:
         """If whoever was making the job's containers has been killed, this takes over."""
         for record in self._records(self.caller.uid, request.job):
-            self._fulfil(record, self._keep_in_touch)
+            self._fulfil(record)
         self._finish()
 
     def _prepare(self, request: Request) -> None:
@@ -251,12 +240,12 @@ class Worker:
                 if slurmd.finds_wrapper():
                     self._finish()
                 patience = Deadline(float("inf"))
-            return self._keep_in_touch()
+            return True
 
         self._fulfil(self._records(request.uid, request.job)[0], let_the_prolog_go)
         self._finish()
 
-    def _fulfil(self, record: Record, meanwhile: Callable[[], bool]) -> None:
+    def _fulfil(self, record: Record, meanwhile: Callable[[], bool] | None = None) -> None:
         if record.gid is None:
             raise Failure("the job's record is damaged")
         waiting = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import squashfs
@@ -29,62 +29,92 @@ from enroot_lifecycle.store.views import BUILDER
 LONGEST_PATH = 4000
 
 
+class Room(Protocol):
+    """A claim on the store's disk."""
+
+    answers: int
+    likely_size: int
+    refused: bool
+
+    def make(self, wanted: Amount) -> None: ...
+    def ask(self) -> None: ...
+    def hear(self, report: Any) -> None: ...
+
+
 def build(
     store: Store,
     key: str,
     image: Image,
     owner: Account,
     limits: Limits,
-    reserve: Callable[[str, Amount], AbstractContextManager[None]],
+    claim: AbstractContextManager[Room],
     deadline: Deadline,
-    on_progress: Callable[[int], None] | None = None,
 ) -> str:
-    """Unpack the image as the builder, give its files to `owner`, and return the entry's path."""
-    staging, doing = f"{store.images}/{STAGING}{key}", f"unpacking {image.path}"
-    removal.clear(staging, deadline)
-    os.mkdir(staging, 0o700)
-    try:
-        os.mkdir(f"{staging}/private", 0o700)
-        _lay_bait(staging, owner)
-        os.mkdir(top := f"{staging}/private/tree")
-        os.chown(top, BUILDER.uid, BUILDER.gid)
-        # An inherited setgid bit would give the files a group that no view maps.
-        os.chmod(top, 0o700)
-        tree = os.open(top, os.O_PATH | NO_FOLLOW)
-        as_builder: Callable[..., Any] = partial(
-            as_user, BUILDER, deadline=deadline, doing=doing, inside=tree, keep=[image.fd]
-        )
-        copied = False
-        try:
-            copied = not as_builder(lambda: squashfs.can_reopen(image))
-            with reserve(staging, Amount(size=image.size)) if copied else nullcontext():
-                listed = as_builder(
-                    lambda: squashfs.estimate(image, limits.cpus, deadline, scratch=".").as_dict(),
-                    limits=limits.writing(image.size, tree),
-                )
-            contents = squashfs.Contents(**listed)
-            with reserve(staging, contents.amount):
-                as_builder(
-                    lambda: squashfs.unpack(image, contents, f"./{TOP}", limits.cpus, deadline),
-                    on_progress=on_progress,
-                    limits=limits.writing(image.size + contents.size, tree),
-                )
-        except squashfs.NoRoom:
-            if copied:
-                raise NoOverlay(f"there is no room for both a copy of {image.path} and its files") from None
-            raise
-        finally:
-            os.close(tree)
+    """Unpack the image as the builder, give its files to `owner`, and return the entry's path.
+
+    What fails is left in the trash, for the caller to delete once the image's lock is released.
+    """
+    staging = f"{store.images}/{STAGING}{key}"
+
+    def discard() -> None:
+        with suppress(FileNotFoundError):
+            removal.to_trash(staging, deadline)
+
+    discard()
+    with ExitStack() as held:
+        held.callback(discard)
+        os.mkdir(staging, 0o700)
+        room = held.enter_context(claim)
+        # Before the claim ends, so that whoever waits for that finds these files in the trash.
+        held.callback(discard)
+        contents = _unpack(staging, image, owner, limits, room, deadline)
         if owner != BUILDER:
+            top = f"{staging}/private/tree"
             programs.run(["chown", "-hRP", f"+{owner.uid}:+{owner.gid}", "--", top], deadline)
         _write_index(staging, deadline)
         size = measure(f"{staging}/private", ["tree"], deadline).get("tree", contents.size)
         meta = {"format": FORMAT, "source": image.path, "boot": boot_id(), "synced": False}
         files.write_json(f"{staging}/meta.json", meta | {"size": size, "inodes": contents.inodes})
         return _name(store, staging, key)
-    except BaseException:
-        removal.to_trash(staging, deadline)
+
+
+def _unpack(
+    staging: str, image: Image, owner: Account, limits: Limits, room: Room, deadline: Deadline
+) -> squashfs.Contents:
+    # Its first few files need room too.
+    room.make(Amount())
+    os.mkdir(f"{staging}/private", 0o700)
+    _lay_bait(staging, owner)
+    os.mkdir(top := f"{staging}/private/tree")
+    os.chown(top, BUILDER.uid, BUILDER.gid)
+    # An inherited setgid bit would give the files a group that no view maps.
+    os.chmod(top, 0o700)
+    tree, doing = os.open(top, os.O_PATH | NO_FOLLOW), f"unpacking {image.path}"
+    as_builder: Callable[..., Any] = partial(
+        as_user, BUILDER, deadline=deadline, doing=doing, inside=tree, keep=[image.fd, room.answers]
+    )
+    copied = False
+    try:
+        if copied := not as_builder(lambda: squashfs.can_reopen(image)):
+            room.make(Amount(size=image.size))
+        listed = as_builder(
+            lambda: squashfs.estimate(image, limits.cpus, deadline, scratch=".").as_dict(),
+            limits=limits.writing(image.size, tree),
+        )
+        contents = squashfs.Contents(**listed)
+        room.likely_size = contents.size
+        as_builder(
+            lambda: squashfs.unpack(image, contents, f"./{TOP}", limits.cpus, deadline, room.ask),
+            on_progress=room.hear,
+            limits=limits.writing(image.size + contents.size, tree),
+        )
+    except Failure:
+        if copied and room.refused:
+            raise NoOverlay(f"there is no room for both a copy of {image.path} and its files") from None
         raise
+    finally:
+        os.close(tree)
+    return contents
 
 
 def migrate(store: Store, old: Item, owner: Account, deadline: Deadline) -> str:

@@ -1,0 +1,66 @@
+"""Bounds what one user makes root hold for them. Past a bound they get plain directories, as from enroot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from enroot_lifecycle import text
+from enroot_lifecycle.linux import files
+from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.space import space_at
+from enroot_lifecycle.policy.entries import budget_of, share_of
+from enroot_lifecycle.policy.facts import NAME, Item
+from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store.layout import LAZY, TRUSTED, Store
+from enroot_lifecycle.store.overlay import NoOverlay
+
+NAMED_OVERLAYS, OTHER_OVERLAYS = 32, 512
+
+
+class Share:
+    """That of one user, who wants one more overlay, for `owner`."""
+
+    def __init__(self, node: Node, store: Store, uid: int, owner: str) -> None:
+        self.node, self.store, self.uid, self.named = node, store, uid, owner == NAME
+
+    @contextmanager
+    def taking(self, entry: str, deadline: Deadline) -> Iterator[None]:
+        """For a block that makes the overlay's directory, from when on it counts."""
+        with self.node.state.lock(f"share {self.uid}", deadline):
+            self.require(self._size_of(entry), entry)
+            yield
+
+    def require(self, size: int, entry: str = "") -> None:
+        """Raise NoOverlay unless they may stand on `size` bytes more."""
+        overlays = self._overlays(self.uid)
+        limit, which = (NAMED_OVERLAYS, "named containers") if self.named else (OTHER_OVERLAYS, "jobs")
+        if sum((overlay.owner == NAME) == self.named for overlay in overlays) >= limit:
+            raise NoOverlay(f"uid {self.uid} has {limit} overlays for {which}, which is the limit")
+        # What a job stands on is free again when the job ends, so it holds nothing for a named container.
+        if not size or any(o.image == entry and (o.owner == NAME or not self.named) for o in overlays):
+            return
+        # However small the share, a user's jobs can run on one image.
+        if not (self.named or any(self._size_of(o.image) for o in overlays if o.owner != NAME)):
+            return
+        pinned = sum(map(self._size_of, {overlay.image for overlay in overlays} - {entry}))
+        budget = budget_of(self.node.settings, space_at(self.store.top).capacity)
+        users = {self.uid, *filter(self._pins_entries, self.store.users())}
+        if pinned + size > (share := share_of(budget, users) if pinned else budget):
+            raise NoOverlay(
+                f"uid {self.uid} has overlays on {text.size(pinned)} of the store, and {text.size(size)} more"
+                f" would pass their share of {text.size(share)}",
+                "remove named containers, or have the admin raise store.budget",
+            )
+
+    def _overlays(self, uid: int) -> list[Item]:
+        paths = (f"{each}/{name}" for each in self.store.directories(uid) for name in files.names_in(each))
+        return [overlay for path in paths if (overlay := self.store.overlay_at(uid, path))]
+
+    def _pins_entries(self, uid: int) -> bool:
+        return any(not (overlay.image or "").startswith((TRUSTED, LAZY)) for overlay in self._overlays(uid))
+
+    def _size_of(self, entry: str | None) -> int:
+        """Nothing, for an image's own file."""
+        size = files.read_json(f"{self.store.entry(entry or '')}/meta.json").get("size")
+        return size if isinstance(size, int) else 0
