@@ -6,13 +6,11 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import cache_layout
-from enroot_lifecycle.linux import files, staging
+from enroot_lifecycle.light import suppress
+from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.files import STAGING, TRASH
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
@@ -27,7 +25,10 @@ from enroot_lifecycle.store.layout import MOUNTS, Store, overlay_behind
 from enroot_lifecycle.text import is_number
 from enroot_lifecycle.value import Value
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Collection, Iterator, Sequence
+
     from enroot_lifecycle.linux.processes import Usage
 
 MOUNT_POINT = "it is a mount point"
@@ -285,6 +286,8 @@ def _look_inside(cursor: Cursor, item: Item) -> Item:
     inside = os.open(item.name, reading | NO_FOLLOW, dir_fd=cursor.fd)
     try:
         if item.kind == "staging":
+            from enroot_lifecycle.linux import staging
+
             return item.replace(busy=UNPACKING) if staging.is_held(inside) else item
         if item.kind == "pulled":
             return cache_layout.describe_entry(item, inside)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-
 from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping, Sequence
 
 # Who an overlay belongs to. A job's and a step's go with the job; a name's lives as long as that name.
 JOB, STEP, NAME = "job", "step", "name"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import is_personal
 from enroot_lifecycle.linux.files import TEMPORARY
@@ -12,6 +10,10 @@ from enroot_lifecycle.policy.facts import Decision, Holdings, Item, Record, Situ
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.text import duration
 from enroot_lifecycle.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 UNPACKING = "it is being unpacked"
 
