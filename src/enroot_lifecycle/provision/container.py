@@ -178,7 +178,6 @@ class _Provider:
                     continue
                 with ExitStack() as building:
                     mounted.mount(way, path := self._lay_out(building, mounted.entry_name(way)))
-                    building.enter_context(mounted.mending(path))
                     target, linking = self._open_up(path), True
                     self.link(target)
             except Failure as error:
@@ -187,8 +186,7 @@ class _Provider:
                 stock.notes.append(f"not mounted as a {way} image: {error.message}")
                 continue
             mounted.lease()
-            if way == LAZY:
-                mounted.note_lazy_use()
+            mounted.note_use(way)
             return Made(
                 strategy=way, reason="; ".join([f"overlay on {what.format(self.image.shown)}", *stock.notes])
             )

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +22,7 @@ from enroot_lifecycle.policy.facts import JOB, Record
 from enroot_lifecycle.provision.stock import Stock
 from enroot_lifecycle.state import records
 from enroot_lifecycle.store import overlay, trusted
-from enroot_lifecycle.store.layout import LAZY, TOP, TRUSTED, image_lock, mending_lock
+from enroot_lifecycle.store.layout import LAZY, TOP, TRUSTED, image_lock, lower_of, mending_lock, root_of
 from enroot_lifecycle.store.source import OPEN_SECONDS
 
 # Each container pays for each mode that it corrects. Beyond this many, the store is the faster way.
@@ -41,10 +40,8 @@ class Mounted:
         self.node, self.image, self.account = stock.node, stock.image, stock.account
         self.soon = stock.deadline.within(OPEN_SECONDS)
 
-    def is_trusted(self, by_owner: bool = True) -> bool:
+    def is_trusted(self) -> bool:
         settings = self.node.settings
-        if not by_owner:
-            settings = settings.replace(precreate=settings.precreate.replace(trusted_owners=[]))
         if not (
             settings.precreate.trusted_image_dirs
             or settings.precreate.trusted_owners
@@ -109,7 +106,7 @@ class Mounted:
         return way + (self.key if way == TRUSTED else self.stock.own_key)
 
     def mount(self, way: str, path: str) -> None:
-        """Mount the overlay, on its image."""
+        """Mount the overlay on its image, with the modes of `enroot create`. The user cannot get in yet."""
         image, account, state = self.image, self.account, self.node.state
         self._require_mountable()
 
@@ -118,7 +115,7 @@ class Mounted:
                 trusted.mount(image, self.key, path, account)
             overlay.mount_on_image(path, account)
             # The overlay has a copy of its own.
-            syscalls.unmount(f"{path}/private/lower", syscalls.MNT_DETACH)
+            syscalls.unmount(lower_of(path), syscalls.MNT_DETACH)
 
         if way == TRUSTED:
             # No user has a hand in this child, so it may hold a lock that other users' jobs wait for.
@@ -130,6 +127,16 @@ class Mounted:
             with state.lock(f"{LAZY} {account.uid}", self.soon):
                 lazy.mount(image, path, account, limits_of(self.node.settings), self.soon)
             in_child(mount_overlay, self.soon, "reading it")
+        if self.survey.wrong:
+            self._fix_modes(path)
+
+    def _fix_modes(self, path: str) -> None:
+        survey, deadline = self.survey, self.stock.deadline.within(OPEN_SECONDS)
+        top = os.open(f"{root_of(path)}/{TOP}", os.O_PATH | NO_FOLLOW)
+        try:
+            as_user(self.account, lambda: modes.fix(survey), deadline, "correcting its modes", inside=top)
+        finally:
+            os.close(top)
 
     def probe(self) -> None:
         """Raise unless this kernel can put an overlay on the trusted image, and the store is no better."""
@@ -141,20 +148,6 @@ class Mounted:
             overlay.lay_out(path, self.account)
             self.mount(TRUSTED, path)
             stock.take_down(path)
-
-    @contextmanager
-    def mending(self, path: str) -> Iterator[None]:
-        """Give the mounted image the modes of `enroot create`. Enter the block before the user gets in."""
-        if (survey := self.survey).wrong:
-            top = os.open(f"{path}/root/{TOP}", os.O_PATH | NO_FOLLOW)
-            try:
-                deadline = self.stock.deadline.within(OPEN_SECONDS)
-                as_user(self.account, lambda: modes.fix(survey), deadline, "correcting its modes", inside=top)
-            finally:
-                os.close(top)
-        yield
-        if survey.count > MANY_MODES and f".{TRUSTED}" in os.path.basename(path):
-            self.note_lazy_use()
 
     def lease(self) -> None:
         """A job that names a cached file by its path, as `pull` and `stage` print it, has fetched nothing."""
@@ -180,8 +173,10 @@ class Mounted:
             if records.is_live(node.state, record):
                 node.journal.fail(record.uid, record.run.job, "failed", f"the lease on {entry}", error)
 
-    def note_lazy_use(self) -> None:
-        """From its second use on, the image is worth unpacking."""
+    def note_use(self, way: str) -> None:
+        """From its second use on, an image that is slow to read or to correct is worth unpacking."""
+        if way == TRUSTED and self.survey.count <= MANY_MODES:
+            return
         if not self._is_noted(self.key):
             self._note(self.key)
         elif not self.node.state.is_locked(f"unpacking {self.account.uid} idle"):

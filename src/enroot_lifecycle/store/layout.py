@@ -82,7 +82,7 @@ def overlay_lock(path: str) -> str:
 
 
 def mending_lock(job: int) -> str:
-    """Held, shared, while the modes in one of the job's containers are being mended."""
+    """Held, shared, while a lease is being taken for one of the job's containers."""
     return f"mending {job}"
 
 

@@ -20,7 +20,7 @@ from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import groups_of
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline, boot_id
-from enroot_lifecycle.store.layout import LAZY, READER
+from enroot_lifecycle.store.layout import LAZY, READER, lower_of
 from enroot_lifecycle.store.views import BUILDER
 from enroot_lifecycle.text import shorten
 
@@ -88,7 +88,7 @@ def _join(other: str, reader: str, path: str, deadline: Deadline) -> bool:
     def copy_mount() -> None:
         with _namespace_of(reader):
             copy = syscalls.copy_mount(KEPT)
-        syscalls.attach_mount(copy, f"{path}/private/lower", syscalls.AT_FDCWD)
+        syscalls.attach_mount(copy, lower_of(path), syscalls.AT_FDCWD)
 
     # First, so that whoever takes the other overlay down from now on leaves the reader alone.
     os.symlink(reader, f"{path}/{READER}")
@@ -129,7 +129,7 @@ def _namespace_of(reader: str) -> Iterator[None]:
 def _start(
     image: Image, path: str, account: Account, runner: Account, limits: confine.Limits, deadline: Deadline
 ) -> None:
-    program, lower = find_program(), f"{path}/private/lower"
+    program, lower = find_program(), lower_of(path)
     with open("/dev/fuse", "r+b", buffering=0) as device, open(os.memfd_create(PROGRAM), "rb") as complaints:
         # Only root gets in, and so the overlay, which acts as whoever mounted it.
         options = f"fd={device.fileno()},rootmode=40000,user_id=0,group_id=0"

@@ -25,6 +25,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.guarded import is_among, require_guarded
 from enroot_lifecycle.linux.mounts import LOCAL, MountTable
 from enroot_lifecycle.store import views
+from enroot_lifecycle.store.layout import lower_of
 
 LOOP_GET_STATUS64, LOOP_CONFIGURE, LOOP_CTL_GET_FREE = 0x4C05, 0x4C0A, 0x4C82
 READ_ONLY, AUTOCLEAR = 1, 4
@@ -72,7 +73,7 @@ def require_one_owner(image: Image) -> None:
 
 def mount(image: Image, key: str, path: str, account: Account) -> None:
     """Mount the user's view of the image for the overlay at `path`."""
-    lower = f"{path}/private/lower"
+    lower = lower_of(path)
     label = f"enroot-lifecycle:{key}"
     # A loop device reads with the credentials of whoever opened its file, and a file server's expire.
     if not _is_local(image):
