@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from bench.tools import medians, result, timed
 from bench.unchanged import IMPORTS
-from harness.product import deploy
+from harness.product import deploy, store_on
 from harness.registry import REAL, Registry
 from lab.cluster import Lab
 from lab.users import ANA
@@ -69,7 +69,7 @@ def from_a_registry(product, tree):
         image = Registry(lab, REAL).push(tree, "large:1")
 
         def forget():
-            lab.run(["sh", "-c", "rm -rf /var/cache/enroot/* /var/lib/enroot/.enroot-lifecycle-store"], "n1")
+            lab.run(["sh", "-c", f"rm -rf /var/cache/enroot/* {store_on(lab, 'n1')}/v2/*"], "n1")
 
         stock_first, stock_later = (job(lab, f"--container-image={image}", "true") for _ in range(2))
         forget()

@@ -8,14 +8,13 @@ from functools import partial
 from bench.tools import medians, result, timed
 from enroot_lifecycle.state import fallbacks
 from harness import squashfuse
-from harness.product import SYSTEM_PYTHON, WRAPPER_DIRECTORY, deploy, leftovers, serve
+from harness.product import SYSTEM_PYTHON, WRAPPER_DIRECTORY, deploy, leftovers, serve, store_on
 from lab.cluster import Lab
 from lab.users import ANA, USERS
 
 PACKAGES = "numpy, scipy.stats, pandas, sklearn.svm, sympy"
 IMPORTS = ["python", "-B", "-c", f"import sys; sys.path.append('/opt/packages'); import {PACKAGES}"]
 STOCK, FUSE = "stock Pyxis", "`use_squashfuse=1`"
-STORE = "/var/lib/enroot/.enroot-lifecycle-store/v2"
 # Run on the node, so that the way into the lab is not timed.
 TIME_COMMANDS = """
 import json, subprocess, sys, time
@@ -62,7 +61,8 @@ class Way:
         return self.step(image, *command)
 
     def forget(self):
-        self.lab.run(["sh", "-c", f"rm -rf {STORE}/images/* {STORE}/*/use.*"], "n1")
+        store = store_on(self.lab, "n1")
+        self.lab.run(["sh", "-c", f"rm -rf {store}/v2/images/* {store}/v2/*/use.*"], "n1")
 
     def last_made(self, user=ANA):
         log = self.lab.run(["enroot-lifecycle", "log", "--json", "--job", self.job(user)], "n1").stdout

@@ -10,7 +10,7 @@ import pytest
 
 from enroot_lifecycle.images import delivery
 from enroot_lifecycle.images.unprivileged import UIDS
-from harness.product import finish_job, leftovers, logged, serve, start_job
+from harness.product import entries_on, finish_job, leftovers, logged, serve, start_job
 from harness.registry import REAL
 from lab import features, installed
 from lab.users import ANA, BEN, CY, ROOT
@@ -352,7 +352,7 @@ def test_a_team_imports_once_and_stands_on_one_entry(cluster, product, push):
     jobs = [cluster.sbatch(script, "-wn1", user=user) for user in (ANA, BEN)]
     assert [(cluster.wait(job), cluster.output(job)) for job in jobs] == [("COMPLETED", "one\n")] * 2
     cluster.wait_idle()
-    entries = cluster.path("n1", "/var/lib/enroot/.enroot-lifecycle-store").glob("v2/images/image.*")
+    entries = entries_on(cluster, "n1")
     assert (imports(cluster), len(list(entries))) == (1, 1)
     assert cluster.run(["ls", cluster.shared / "teams-600"], user=CY, check=False).returncode != 0
     status = cluster.run(["enroot-lifecycle", "status"], "n1").stdout

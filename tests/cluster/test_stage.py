@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness.product import finish_job, logged, serve, start_job
+from harness.product import entries_on, finish_job, logged, serve, start_job
 from harness.registry import Registry
 from lab import installed
 from lab.cluster import Lab
@@ -15,7 +15,6 @@ from lab.users import ANA, BEN
 
 pytestmark = pytest.mark.pyxis
 
-STORE = "/var/lib/enroot/.enroot-lifecycle-store/v2/images"
 LASTING = {"store": {"budget": "50%"}}
 
 
@@ -56,7 +55,7 @@ def new_tree(lab, release):
 
 def held(lab):
     """Each node's entries and cached files. An import or an unpacking would change this."""
-    found = [lab.path(node, STORE).glob("image.*") for node in lab.nodes]
+    found = [entries_on(lab, node) for node in lab.nodes]
     found += [lab.path(node, "/var/cache/enroot").glob("*/*/v1/*/image.sqsh") for node in lab.nodes]
     return {(path, path.stat().st_ino) for paths in found for path in paths}
 

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from harness.product import WRAPPER_DIRECTORY, finish_job, leftovers, logged, place_wrapper, serve, start_job
+from harness.product import (
+    WRAPPER_DIRECTORY,
+    entries_on,
+    finish_job,
+    leftovers,
+    logged,
+    place_wrapper,
+    serve,
+    start_job,
+)
 from harness.registry import Registry
 from lab import installed
 from lab.users import ANA, BEN
@@ -15,7 +24,6 @@ pytestmark = pytest.mark.pyxis
 
 WAY = "awk '$5 == \"/\" { print $(NF-2) }' /proc/self/mountinfo"
 STEP = "srun --container-image=./image.sqsh"
-STORE = "/var/lib/enroot/.enroot-lifecycle-store/v2"
 
 
 @pytest.fixture
@@ -42,7 +50,7 @@ def output_of(lab, script, *options, **who):
 
 
 def entries(lab, node="n1"):
-    return len(list(lab.path(node, STORE).glob("images/image.*")))
+    return len(entries_on(lab, node))
 
 
 def differences(one, other):
@@ -148,7 +156,9 @@ def test_a_named_container_keeps_its_writes(served):
     (lab.shared / "brief.sqsh").unlink()
     lab.signal_service("n1")
     # What a reboot does to us. The service stays down, so the prolog must mount it again.
-    lab.run(["sh", "-ec", f"umount {STORE}/*/overlay.*/root {STORE}/images/*/private"], "n1")
+    lab.until(lambda: '"synced": true' in (entries_on(lab, "n1")[0] / "meta.json").read_text(), "the sync")
+    ours = "/var/lib/enroot/user-*/pyxis_dev /run/enroot-lifecycle/overlays/*/root"
+    lab.run(["sh", "-ec", f"umount {ours}; rm -r /run/enroot-lifecycle/overlays"], "n1")
     new_boot = "cd /proc/sys/kernel/random; cat uuid >/run/boot; mount --bind /run/boot boot_id"
     lab.run(["sh", "-ec", new_boot], "n1")
     assert output_of(lab, f"srun {write}") == ["1", "2"]

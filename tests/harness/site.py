@@ -110,7 +110,7 @@ class Site:
             if process.poll() is None:
                 process.kill()
                 process.communicate()
-        self._lose_run()
+        self.lose_mounts()
         for point in self._more_mounts:
             linux.detach(point)
         for _ in range(self._reboots):
@@ -166,13 +166,14 @@ class Site:
 
     def reboot(self):
         """What a reboot does to us: the overlays are gone, and the boot id is new."""
-        self._lose_run()
+        self.wait_for_syncs()
+        self.lose_mounts()
         boot = self.root / f"boot-{next(self._numbers)}"
         boot.write_text(Path("/proc/sys/kernel/random/uuid").read_text())
         run("mount", "--no-canonicalize", "--bind", boot, BOOT_ID)
         self._reboots += 1
 
-    def _lose_run(self):
+    def lose_mounts(self):
         while ours := [
             m.point
             for m in MountTable().visible.values()
@@ -336,14 +337,17 @@ class Site:
         return [point for point in ours if "/overlay." in point or "/image." in point]
 
     def is_syncing(self):
-        """Whether an overlay's end still waits for its disk."""
-        state, turns = State(str(self.state)), range(unmounting.SYNCS_OF_A_USER)
+        """Whether an overlay's end, or a named container's entry, still waits for its disk."""
+        state, turns = State(str(self.state), create=False), range(unmounting.SYNCS_OF_A_USER)
         uids = {0, *state.users()}
         return any(state.is_locked(unmounting.sync_lock(uid, turn)) for uid in uids for turn in turns)
 
-    def loop_devices(self):
+    def wait_for_syncs(self):
         while self.is_syncing():
             time.sleep(0.005)
+
+    def loop_devices(self):
+        self.wait_for_syncs()
         backing = run("losetup", "--list", "--noheadings", "--output=BACK-FILE").stdout.split("\n")
         return [path for path in backing if path.startswith(f"{self.images}/")]
 

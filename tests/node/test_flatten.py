@@ -32,7 +32,7 @@ def container(site, image):
     account, [record] = Account(uid=ANA.uid, gid=ANA.gid, name=ANA.name), records.read(node.state, ANA.uid)
     order = Order(account=account, record=record, name=path.name, owner=NAME)
     with opened_as(account, str(image), Deadline(60)) as opened:
-        provide(node, order, opened, lambda target: run("ln", "-s", target, path, user=ANA), Deadline(60))
+        provide(node, order, opened, lambda _: None, Deadline(60))
     # No epilog: `uninstall` has removed the hooks, so the record stays live.
     shell(path, WRITES)
     os.setxattr(path / "a", "user.note", b"kept")
@@ -49,7 +49,7 @@ def flatten_all(site, ask=lambda _: {8: BEN.uid}, dry_run=False):
 
 
 def assert_plain(site, container, before, others=()):
-    assert (container.is_symlink(), snapshot(container, times=False)) == (False, before)
+    assert (container.is_mount(), snapshot(container, times=False)) == (False, before)
     assert (site.names(), site.mounts(), site.store(kind="overlay")) == ([container.name, *others], [], [])
 
 
@@ -71,7 +71,8 @@ def test_nothing_is_lost(site, image, container, more, reboot):
 
 
 def test_other_names_go_on_sharing_the_files(site, container):
-    shell(site.data(), 'cp -P pyxis_mine pyxis_twin; ln -s "$(readlink pyxis_mine)/moved" pyxis_part')
+    target = f"{site.overlays()[0]}/{container.relative_to(site.disk)}"
+    shell(site.data(), f"ln -s {target} pyxis_twin; ln -s {target}/moved pyxis_part")
     before = snapshot(container, times=False)
     assert set(flatten_all(site).values()) == {None}
     assert_plain(site, container, before, ["pyxis_part", "pyxis_twin"])
@@ -80,7 +81,7 @@ def test_other_names_go_on_sharing_the_files(site, container):
 
 
 def test_what_enroot_remove_leaves_goes(site, container):
-    run("rm", "-r", container.resolve(), user=ANA)
+    run("rm", "-r", container, user=ANA, check=False)
     flatten_all(site)
     assert (site.names(), site.mounts()) == ([], [])
 
@@ -104,7 +105,7 @@ def test_it_stays_whole_while_something_is_in_the_way(site, container, obstacle)
         run("mount", "-t", "tmpfs", "tmpfs", container / "moved")
     before = snapshot(container, times=False)
     assert obstacle in flatten_all(site, ask)["pyxis_mine"].replace("unshare", "cp")
-    assert (container.is_symlink(), snapshot(container, times=False)) == (True, before)
+    assert (container.is_mount(), snapshot(container, times=False)) == (True, before)
     assert site.names() == ["pyxis_mine"]
 
 

@@ -64,17 +64,38 @@ def test_a_named_container_reaches_each_job_of_its_user_also_after_a_boot(site, 
     assert namespace.run("cat", release) == "one\n"
 
 
-def test_nothing_is_mounted_where_the_job_has_its_own_directory_in_the_stores_place(site, product, image):
+def test_nothing_is_mounted_where_the_job_has_its_own_directory_in_the_data_paths_place(site, product, image):
     with closing(Service(site, product)) as service:
         service.start()
         site.call("prolog", 7)
         service.wrapper(7, "create", "--name", "pyxis_dev", image)
-        [overlay] = site.store(kind="overlay.")
     site.reboot()
-    namespace = Namespace(site, 8)
-    namespace.run("mount", "-t", "tmpfs", "-o", "mode=755", "private", site.store_path())
-    root = site.store_path() / f"v2/{ANA.uid}" / overlay / "root"
-    assert namespace.run("mkdir", "-pv", root)
+    namespace, container = Namespace(site, 8), site.data() / "pyxis_dev"
+    namespace.run("mount", "-t", "tmpfs", "-o", "mode=755", "private", site.data())
+    assert namespace.run("mkdir", "-v", container)
     site.call("prolog", 8)
-    assert root.is_mount()
-    assert namespace.overlays() == []
+    assert container.is_mount()
+    assert namespace.overlays() == site.overlays()
+
+
+@pytest.mark.pyxis
+def test_a_job_with_a_data_directory_of_its_own_unpacks_a_named_container_there(site, product, image):
+    namespace = Namespace(site, 7)
+    with closing(Service(site, product)) as service:
+        service.start()
+        site.call("prolog", 7)
+        namespace.run("mount", "-t", "tmpfs", "-o", f"uid={ANA.uid}", "private", site.data())
+        as_ana = [
+            "setpriv",
+            f"--reuid={ANA.uid}",
+            f"--regid={ANA.gid}",
+            "--clear-groups",
+            "env",
+            "SLURM_JOB_ID=7",
+        ]
+        namespace.run(
+            *as_ana, "HOME=/nonexistent", service.wrapper_path, "create", "--name", "pyxis_dev", image
+        )
+        service.settle()
+    assert namespace.run("cat", site.data() / "pyxis_dev/etc/release") == "one\n"
+    assert (site.names(), site.overlays()) == ([], [])

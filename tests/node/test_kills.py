@@ -49,6 +49,7 @@ def assert_whole_or_absent(site, job):
 @pytest.mark.parametrize("then", ["prolog", "sweep"])
 def test_a_killed_prolog(site, canary, request_text, then):
     def start(job):
+        site.lose_mounts()
         run("rm", "-rf", site.disk / "data", site.state)
         return site.trace("prolog", job, comment=request_text)
 

@@ -55,7 +55,10 @@ def request(site, job, image, user=ANA):
 
 
 def store_of(container):
-    return Path(os.readlink(container).partition("/v2/")[0])
+    """Where the store that holds the container's overlay lies."""
+    reached = Path(os.readlink(os.readlink(container).partition("/root/")[0] + "/home")).parents[2]
+    covered = (Path(m.point).parent for m in MountTable().mounts if m.source == "enroot-lifecycle-cover")
+    return next(place for place in covered if place.samefile(reached))
 
 
 @pytest.mark.parametrize(("mode", "owner"), [("777", 0), ("1777", CY.uid), ("775", 0)])
@@ -106,20 +109,20 @@ def test_a_store_is_found_and_emptied_after_a_better_place_has_opened(site, slur
     site.sweep()
     assert (container / "etc/release").exists()
     site.epilog(job)
-    assert (list((site.disk / STORE).glob("v2/*/*")), site.leftovers()) == ([], [])
+    assert (list(site.store_path(site.disk / STORE).glob("v2/*/*")), site.leftovers()) == ([], [])
     purge.remove_directories(site.settings)
     assert not (site.disk / STORE).exists()
 
 
 def test_a_store_whose_parent_is_opened_is_emptied_once_it_holds_no_container(site, look, slurm, image):
-    container, first = request(site, job := slurm.allocate(), image), site.store_path()
+    container, first = request(site, job := slurm.allocate(), image), site.store_place()
     (site.disk / "data").chmod(0o777)
     site.sweep()
     assert (container / "etc/release").exists() and str(first) in purge.holdings(site.settings)
     [finding] = node.store_stranded(look())
     mend(finding)
     site.epilog(job)
-    assert (site.mounts(), len(list(first.glob("v2/images/image.*")))) == ([], 1)
+    assert (site.mounts(), len(list(site.store_path(first).glob("v2/images/image.*")))) == ([], 1)
 
     (site.disk / "data").chmod(0o777)
     site.sweep()

@@ -223,7 +223,7 @@ def test_a_kill_loses_no_container_and_fails_no_step(site, service, image, other
     site.reboot()
     image.unlink()
     service.start()
-    until((site.data() / "pyxis_dev").exists, "the named container's mount")
+    until((site.data() / "pyxis_dev").is_mount, "the named container's mount")
     assert release(site, "pyxis_dev") == "written"
 
 
@@ -274,7 +274,9 @@ def test_a_name_that_is_taken_during_the_unpacking_is_an_error_too(site, service
 def test_a_step_that_lost_the_race_for_a_name_is_not_logged_as_refused(site, service, image):
     loser = service.create(JOB, "pyxis_dev", image).go()
     loser.answer()
-    loser.send("found")
+    site.container("pyxis_dev")
+    loser.send("mount")
+    assert loser.answer() == ["ok", "taken"]
     service.settle()
     assert ([event["action"] for event in site.events()], site.overlays()) == (["found"], [])
 
@@ -349,24 +351,3 @@ def test_the_store_is_trimmed_after_the_caller_has_gone(site, service, image, ot
     assert (len(site.events("made")), site.events("failed")) == (2, [])
 
 
-# Links and their files
-
-
-@pytest.mark.pyxis
-def test_the_link_goes_when_the_real_enroot_removes_the_files(site, service, image):
-    service.wrapper(JOB, "create", "--name", "pyxis_dev", image)
-    site.enroot("remove", "-f", "pyxis_dev")
-    until(lambda: not site.names(), "the link to go")
-    end_jobs(service)
-
-
-def test_a_container_that_cannot_be_looked_at_keeps_its_link(site, service, image):
-    service.wrapper(JOB, "create", "--name", "pyxis_dev", image)
-    service.kill()
-    [root] = site.overlays()
-    os.chmod(root, 0o500)
-    site.store_path().chmod(0o700)
-    service.start()
-    service.call("ping").answer()
-    service.settle()
-    assert site.names() == ["pyxis_dev"]

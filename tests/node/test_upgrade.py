@@ -2,19 +2,17 @@
 
 import json
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from enroot_lifecycle.config.resources import PACKAGE
-from harness.site import PATH, run, snapshot
+from enroot_lifecycle.store.layout import MOUNTS
+from harness.release import Release, checked_out
+from harness.site import run, snapshot
 from lab.users import ANA, BEN
 
 RELEASE = "3140dd2"
-CHECKOUT = Path(__file__).resolve().parents[2]
 # Runs a hook, which stops before it renames a finished entry into place, until its input is closed.
 PAUSED_HOOK = """
 import os, sys
@@ -31,53 +29,9 @@ main("prolog", load(sys.argv[1]).settings.to_json())
 """
 
 
-class Release:
-    """The released package, installed on a site, and the hooks that it rendered."""
-
-    def __init__(self, site, source):
-        self.site, self.top = site, shutil.copytree(source, site.root / "release")
-        self.environment = {"PATH": PATH, "PYTHONPATH": str(self.top / "src")}
-        self.render()
-
-    def cli(self, *arguments):
-        command = [sys.executable, "-m", "enroot_lifecycle", *arguments, "--cluster", self.site.cluster]
-        return run(*command, env=self.environment)
-
-    def render(self):
-        self.cli("render", "--out", self.top / "out")
-
-    def start(self, hook, *arguments):
-        path = self.top / f"out/etc/slurm/{hook}.d/50-enroot-lifecycle"
-        return self.site.spawn(path, env=self.site.environment(*arguments), stderr=subprocess.STDOUT)
-
-    def prolog(self, *arguments):
-        self.site.wait(self.start("prolog", *arguments))
-
-    def epilog(self, *arguments):
-        self.site.wait(self.start("epilog", *arguments))
-
-    def sweep(self):
-        self.cli("sweep", "--node", "n1")
-
-    def upgrade(self):
-        """As a package manager does it: new code in the old place, and the hooks as they were."""
-        shutil.rmtree(package := self.top / "src/enroot_lifecycle")
-        shutil.copytree(PACKAGE, package)
-
-
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    if not shutil.which("git"):
-        pytest.skip("git is not installed, and the released source comes from the history")
-    top = tmp_path_factory.mktemp("release")
-    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
-    if run(*git, "cat-file", "-e", f"{RELEASE}^{{commit}}", check=False).returncode:
-        pytest.skip(f"commit {RELEASE} is not here: this is a shallow clone, or no clone")
-    run(*git, "archive", "--output", top / "tar", RELEASE, "pyproject.toml", "src", "templates", "deploy")
-    (tree := top / "tree").mkdir()
-    run("tar", "--extract", "--no-same-permissions", "--file", top / "tar", "--directory", tree)
-    run(sys.executable, "-m", "compileall", "-q", tree / "src")
-    return tree
+    return checked_out(RELEASE, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -91,7 +45,7 @@ def comment(image):
 
 
 def entries(site, version):
-    return sorted(site.store_path().glob(f"v{version}/*/image.*"))
+    return sorted((site.store_path() if version == 2 else site.store_place()).glob(f"v{version}/*/image.*"))
 
 
 def container(site, job, user=ANA):
@@ -124,7 +78,7 @@ def test_a_job_runs_through_an_upgrade_and_is_cleaned_up(site, slurm, old, comme
     assert site.sweep()["removed"] == [] and entries(site, 1) == [entry]
     for user in (BEN, ANA):
         hooks.prolog(job := slurm.allocate(user), user, comment)
-        assert "/v2/" in os.readlink(container(site, job, user))
+        assert os.readlink(container(site, job, user)).startswith(MOUNTS)
         assert (container(site, job, user) / "etc/release").read_text() == "one\n"
         hooks.epilog(job, user)
         site.sweep()
@@ -289,7 +243,7 @@ def test_old_hooks_and_sweeps_leave_a_new_prolog_to_finish(site, slurm, old, com
     old.sweep()
     prolog.finish()
     old.sweep()
-    assert "/v2/" in os.readlink(container(site, first)) and files_of(site, first) == whole
+    assert os.readlink(container(site, first)).startswith(MOUNTS) and files_of(site, first) == whole
 
 
 def test_old_and_new_hooks_at_once_give_every_job_its_files_and_leave_nothing(site, old, comment):
@@ -315,7 +269,7 @@ def test_a_sweep_takes_what_an_old_epilog_leaves_of_a_new_job(site, old, comment
 def later_store(site, comment):
     """Laid out like ours, so that any part of ours that ignored the version would act on it."""
     site.prolog(9001, ANA, comment)
-    (later := site.store_path() / "v3").mkdir()
+    (later := site.store_place() / "v3").mkdir()
     [entry] = entries(site, 2)
     (later / "images").mkdir()
     run("cp", "--archive", entry, later / "images")

@@ -153,7 +153,7 @@ def test_a_name_that_matches_job_scoped_gets_a_jobs_overlay(site, service, image
         site.call("prolog", job)
     service.wrapper(7, "create", "--name", "pyxis_srtctl_3f9a_7", image)
     service.settle()
-    assert f".{owner}." in os.readlink(site.data() / "pyxis_srtctl_3f9a_7")
+    assert f".{owner}." in site.overlays()[0]
     site.call("epilog", 7)
     assert (len(site.names()), len(site.overlays())) == (left, left)
 
@@ -162,7 +162,7 @@ def test_a_name_that_matches_job_scoped_gets_a_jobs_overlay(site, service, image
 def test_what_the_real_enroot_removes_is_in_the_jobs_log(site, service, image, command):
     site.call("prolog", 7)
     service.wrapper(7, "create", "--name", "pyxis_dev", image)
-    site.enroot("remove", "-f", "pyxis_dev")
+    site.enroot("remove", "-f", "pyxis_dev", check=False)
     until(lambda: site.events("removed"), "the link to go")
     assert "job 7: removed pyxis_dev" in command("log", "--job=7")
 

@@ -11,7 +11,9 @@ from vm.machine import Machine
 from vm.site_files import IMAGE, SERVER, WORK
 
 CLUSTER_FILE = "/etc/enroot-lifecycle/cluster.toml"
-STORE = "/var/lib/enroot/.enroot-lifecycle-store"
+PLACE = "/var/lib/enroot/.enroot-lifecycle-store"
+# For a shell: beneath its cover, if it has one.
+STORE = f"$(ls -d /run/enroot-lifecycle/stores/* 2>/dev/null || echo {PLACE})"
 SETTINGS = {
     "enroot": {"wrapper": True},
     "sweep": {"scheduler": "systemd"},
@@ -70,7 +72,7 @@ class Guest(Machine):
         """Containers, overlays, mounts, loop devices and readers. The store's entries outlive jobs."""
         return self.out(
             f"shopt -s nullglob; echo /var/lib/enroot/user-*/* {STORE}/v2/*/overlay.* /sys/block/loop*/loop\n"
-            "grep -o '[^ ]*-store/[^ ]*' /proc/mounts || :; pgrep -l squashfuse_ll || :"
+            "grep -o '[^ ]*/overlay[.][^ ]*' /proc/mounts || :; pgrep -l squashfuse_ll || :"
         ).split()
 
     def new_image(self, directory="/images", user=ROOT, mode="644"):

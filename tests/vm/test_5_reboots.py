@@ -3,7 +3,7 @@
 import pytest
 
 from lab.users import ANA, BEN
-from vm.guest import ROOT_TYPE, STORE, Job
+from vm.guest import PLACE, ROOT_TYPE, STORE, Job
 from vm.site_files import IMAGE
 
 NAMED = "--container-name=dev"
@@ -35,6 +35,7 @@ def test_a_named_container_keeps_its_writes(guest, end):
     changes = "echo kept >/note; rm /bin/vi; mv /home /moved; sync /note"
     lost.pause_step(changes, "", NAMED, f"--container-image={image}")
     guest.run(f"rm /srv{image}")
+    guest.wait_for(f"grep -l {image} {STORE}/v2/images/*/meta.json | xargs grep -q '\"synced\": true'")
     getattr(guest, end)()
     guest.boot()
     # By the service: no job has started, and no sweep has run.
@@ -53,6 +54,8 @@ def test_after_a_power_cut_linux_5_10_unpacks_a_torn_entry_again_for_each_user(g
     guest.run("sync; sysctl vm.dirty_writeback_centisecs=0; systemctl stop enroot-lifecycle-sweep.timer")
     lost = start_job(guest, image)
     [entry] = guest.out(f"dirname $(grep -l {image} {STORE}/v2/images/*/meta.json)").split()
+    # Linux 5.10 can have no cover, so the store is then reached where it lies.
+    uncovered = f"{PLACE}/v2/{entry.partition('/v2/')[2]}"
     # A real controller is on another host, and would not forget the job.
     guest.run("systemctl stop slurmctld")
     # This commits the journal, and so the names of the entry's files, but not their contents.
@@ -60,11 +63,11 @@ def test_after_a_power_cut_linux_5_10_unpacks_a_torn_entry_again_for_each_user(g
     guest.cut_power()
     guest.boot("5.10")
     assert guest.out("uname -r").startswith("5.10.")
-    assert guest.out(f"stat -c %s {entry}/private/tree/.container/bin/busybox") == "0"
+    assert guest.out(f"stat -c %s {uncovered}/private/tree/.container/bin/busybox") == "0"
     with guest.job_on(image) as anas, guest.job_on(image, BEN) as bens:
         for job in (anas, bens):
             script = f"cd {job.container()}; mv etc moved; bin/stat -c %u bin/busybox"
             assert job.out(script) == str(job.user.uid)
             assert "for this user alone" in job.made()[0]["reason"], job.made()
     assert_recovers(guest, lost)
-    assert not guest.succeeds(f"test -e {entry}")
+    assert not guest.succeeds(f"test -e {uncovered}")

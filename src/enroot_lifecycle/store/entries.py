@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from enroot_lifecycle.linux import children, files, syscalls
+from enroot_lifecycle.linux import files, syscalls
 from enroot_lifecycle.linux.clock import boot_id
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.policy.facts import Item, key_of
-from enroot_lifecycle.store import seal
+from enroot_lifecycle.state.directory import State
+from enroot_lifecycle.store import seal, unmounting
 from enroot_lifecycle.store.layout import FORMAT, IMAGE, TOP, USE, Store, with_status
 
 TORN = "the node went down before it was safely on disk"
@@ -116,10 +117,11 @@ def _old_entries(store: Store, uid: int) -> Iterator[Item]:
                 yield item.replace(uid=uid, used=used, users={uid: used})
 
 
-def make_durable_soon(entry: Item) -> None:
+def make_durable_soon(state: State, uid: int, entry: Item) -> None:
     """For an entry that must outlive the boot, and so cannot wait for a sweep."""
-    if not files.read_json(f"{entry.path}/meta.json").get("synced"):
-        children.detach(lambda: make_durable(entry), [])
+    synced = files.read_json(f"{entry.path}/meta.json").get("synced")
+    if not (synced or unmounting.sync_aside(state, uid, lambda: make_durable(entry))):
+        make_durable(entry)
 
 
 def make_durable(entry: Item) -> None:
@@ -135,5 +137,9 @@ def make_durable(entry: Item) -> None:
             # Through the descriptor, in case the entry has been replaced during the sync.
             reader = entry.uid if meta["format"] == 1 else None
             files.write_json(f"/proc/self/fd/{directory}/meta.json", meta | {"synced": True}, reader)
+            # Without this note, a named container would not be mounted after a power cut.
+            with open(f"/proc/self/fd/{directory}/meta.json", "rb") as note:
+                os.fsync(note)
+            os.fsync(directory)
         finally:
             os.close(directory)

@@ -1,15 +1,14 @@
-"""The end of an overlay, for which the kernel syncs the whole disk below it."""
+"""The end of an overlay, for which the kernel syncs the whole disk below it, and other waits for a sync."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.linux import children, files, syscalls
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.locks import Lock
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import Node
@@ -34,19 +33,20 @@ def let_go(state: State, uid: int, held: Sequence[int]) -> None:
             os.close(fd)
 
     try:
-        if held and (turn := _turn(state, uid)):
-            with turn, suppress(OSError):
-                children.detach(close_last, [ours_are_closed, turn.fd, *held])
+        if held:
+            sync_aside(state, uid, close_last, [ours_are_closed, *held])
     finally:
         for fd in (*held, closing, ours_are_closed):
             os.close(fd)
 
 
-def _turn(state: State, uid: int) -> Lock | None:
+def sync_aside(state: State, uid: int, work: Callable[[], None], keep: Sequence[int] = ()) -> bool:
+    """Start the work in a process of its own. False if the user has too many of them."""
     for turn in range(SYNCS_OF_A_USER):
-        with suppress(TimedOut):
-            return state.lock(sync_lock(uid, turn), Deadline(0))
-    return None
+        with suppress(OSError, TimedOut), (lock := state.lock(sync_lock(uid, turn), Deadline(0))):
+            children.detach(work, [lock.fd, *keep])
+            return True
+    return False
 
 
 def drop_homeless(node: Node, stores: Sequence[Store]) -> None:
