@@ -119,11 +119,11 @@ def test_a_damaged_meta_file_costs_no_job_its_files(site, slurm, image, damage):
 
 
 @pytest.mark.needs("systemd-tmpfiles")
-def test_cleaners_cannot_touch_an_entry_in_use_and_an_idle_one_is_made_again(site, image):
+def test_cleaners_cannot_touch_an_entry_in_use_or_an_idle_one(site, image):
     def clean():
         # As if the entry were older than the cleaner's limit, and the job younger.
-        run("systemd-tmpfiles", "--clean", "-", input=f"e {site.store_path()}/v2/images - - - 0\n")
-        run("find", site.store_path() / "v2/images", "-type", "l", "-delete", check=False)
+        run("systemd-tmpfiles", "--clean", "-", input=f"e {site.store_place()} - - - 0\n")
+        run("find", site.store_place(), "-type", "l", "-delete", check=False)
 
     site.prolog(1, comment=f"enroot:main={image}")
     before, whole = (snapshot(site.data() / "pyxis_main_1", times) for times in (True, False))

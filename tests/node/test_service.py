@@ -349,5 +349,3 @@ def test_the_store_is_trimmed_after_the_caller_has_gone(site, service, image, ot
     service.settle()
     assert len(list(site.store_path().glob("v2/images/*"))) == 1
     assert (len(site.events("made")), site.events("failed")) == (2, [])
-
-

@@ -152,7 +152,7 @@ class _Provider:
             if self.order.owner == NAME:
                 self._mount_on_name(path)
         if self.order.owner == NAME:
-            entries.make_durable_soon(entry)
+            entries.make_durable_soon(self.node.state, self.account.uid, entry)
 
     def _mount_on_name(self, path: str) -> None:
         deadline = self.stock.deadline
