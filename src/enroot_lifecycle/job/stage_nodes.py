@@ -66,7 +66,7 @@ def _nodes_of(job: int) -> str:
 
 
 def _is_het_leader(job: int) -> bool:
-    return f"{job}+0" in _slurm().ask("squeue", "--noheader", "--all", f"--jobs={job}", "--format=%i").split()
+    return f"{job}+0" in _slurm().ask("squeue", "--noheader", "--all", "--me", "--format=%i").split()
 
 
 def _refuse_a_command(options: Sequence[str]) -> None:
