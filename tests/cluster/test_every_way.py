@@ -24,8 +24,8 @@ SCRIPT = f"""
 set -e
 look='cd /opt; find . -type f ! -path "*/dpkg/*" | sort | xargs stat -c "%n %a"
     cat debian/tool/*/* python/*/*/*/tool/*/*'
-step="srun --container-image=./own.sqsh --container-writable --container-remap-root"
-$step --container-mounts={MOUNTS},$PWD:/mnt --container-save=./own.sqsh \\
+step="srun --container-image=./own/own.sqsh --container-writable --container-remap-root"
+$step --container-mounts={MOUNTS},$PWD:/mnt --container-save=./own/own.sqsh \\
     sh -ec 'touch /opt/closed/new; . /mnt/tools' sh '' /mnt/v2 2>&1 | sed /exported/d
 $step sh -c "$look"
 """
@@ -62,9 +62,10 @@ def test_upgrading_and_saving_over_the_image_give_the_same_in_every_way(cluster,
     lab.run(["sh", "-e", "tools", tree, package(lab, "1")])
     (tree / "opt/closed/secret").touch(0)
     (tree / "opt/closed").chmod(0o555)
+    lab.run(["install", "-d", "-m755", "-o", ANA.uid, "own"])
 
     def outcome():
-        lab.run(["install", "-m644", "-o", ANA.uid, squash(tree, lab.shared / "new.sqsh"), "own.sqsh"])
+        lab.run(["install", "-m644", "-o", ANA.uid, squash(tree, lab.shared / "new.sqsh"), "own/own.sqsh"])
         job = lab.sbatch(SCRIPT, "-wn1")
         assert lab.wait(job) == "COMPLETED", lab.output(job)
         return lab.output(job), [event["strategy"] for event in logged(lab, "n1", job, "made")]

@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import stat
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,14 +20,16 @@ from enroot_lifecycle.images import modes
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.state.directory import State
+from enroot_lifecycle.store.layout import MOUNTS
 from enroot_lifecycle.store.views import BUILDER
 from harness import squashfuse
 from harness.service import Service, until
-from harness.site import run
+from harness.site import PATH, run
 from lab import linux
 from lab.images import squash
 from lab.users import ANA, BEN
 
+RELEASE, CHECKOUT = "4e156c7", Path(__file__).resolve().parents[2]
 BOTH_WAYS = ["trusted", pytest.param("lazy", marks=pytest.mark.lazy)]
 
 
@@ -190,12 +194,12 @@ def test_a_trusted_image_with_many_modes_to_correct_moves_to_the_store(site, way
 
 @pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
 def test_no_mount_of_the_image_stays_in_the_nodes_table(site, way, image):
-    before = MountTable().mounts
     with lock(site, f"unpacking {ANA.uid} idle"):
         for job in (1, 2):
             site.prolog(job, comment=f"enroot:main={image}")
     assert strategies(site) == [way] * 2
-    assert [mount for mount in MountTable().mounts if mount not in before and mount.kind != "overlay"] == []
+    ours = [mount for mount in MountTable().mounts if "/overlay." in mount.point]
+    assert [(mount.kind, mount.point.startswith(MOUNTS)) for mount in ours] == [("overlay", True)] * 2
 
 
 @pytest.mark.lazy
@@ -312,14 +316,63 @@ def test_without_a_suitable_squashfuse_the_image_is_unpacked(
         assert why in finding.message
 
 
+@pytest.mark.pyxis
 @pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
-def test_what_pyxiss_epilog_will_delete_stands_on_no_file_of_a_users(site, way, image, product):
+def test_pyxiss_epilog_can_remove_a_container_whose_image_was_overwritten(site, way, image, product):
     site.configure(pyxis={"container_scope": "job"})
     with closing(Service(site, product)) as service:
-        service.start()
-        site.prolog(7)
-        service.wrapper(7, "create", "--name", "pyxis_7_7.0", image)
-        as_enroot_starts(site.data() / "pyxis_7_7.0", "true")
-        service.wrapper(7, "create", "--name", "pyxis_7_dev", image)
-        service.settle()
-    assert strategies(site) == [way, "store"]
+        shutil.copy(service.wrapper_path, public := site.add_ram("public"))
+        run("mount", "--bind", public, "/usr/local/bin")
+        try:
+            service.start()
+            site.prolog(7)
+            service.wrapper(7, "create", "--name", "pyxis_7_dev", image)
+            service.settle()
+            image.write_bytes(b"")
+            site.enroot("remove", "-f", "pyxis_7_dev")
+        finally:
+            linux.detach("/usr/local/bin")
+    assert (strategies(site), site.names()) == ([way], [])
+
+
+@pytest.fixture
+def released_prolog(site, way):
+    git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT, "archive", "-o", site.root / "tar"]
+    parts = ["pyproject.toml", "src", "templates", "deploy"]
+    if not shutil.which("git") or run(*git, RELEASE, *parts, check=False).returncode:
+        pytest.skip(f"commit {RELEASE} is not here: this is a shallow clone, or no clone")
+    (top := site.root / "release").mkdir()
+    run("tar", "--extract", "--no-same-permissions", "--file", site.root / "tar", "--directory", top)
+    render = [
+        sys.executable,
+        "-m",
+        "enroot_lifecycle",
+        "render",
+        "--cluster",
+        site.cluster,
+        "--out",
+        top / "out",
+    ]
+    run(*render, env={"PATH": PATH, "PYTHONPATH": str(top / "src")})
+    return top / "out/etc/slurm/prolog.d/50-enroot-lifecycle"
+
+
+@pytest.mark.lazy
+def test_the_reader_and_mounts_of_the_last_release_go_with_their_jobs(site, image, released_prolog):
+    comment = f"enroot:main={image}"
+    site.state.mkdir()
+    with lock(site, f"unpacking {ANA.uid} idle"):
+        for job in (1, 2):
+            run(released_prolog, env=site.environment(job, comment=comment))
+            as_enroot_starts(site.data() / f"pyxis_main_{job}", "true")
+        [old] = readers()
+        assert sum(point.endswith("/private/lower") for point in site.mounts()) == 2
+        site.prolog(3, comment=comment)
+    site.epilog(1)
+    run("cmp", site.data() / "pyxis_main_2/bin/busybox", shutil.which("busybox"), user=ANA)
+    site.epilog(2)
+    until(lambda: old not in readers(), "the old reader to end")
+    run("cmp", site.data() / "pyxis_main_3/bin/busybox", shutil.which("busybox"), user=ANA)
+    site.epilog(3)
+    until(lambda: not readers(), "the new reader to end")
+    assert (strategies(site), site.leftovers()) == (["lazy"] * 3, [])
