@@ -2,13 +2,15 @@
 
 import os
 import signal
+import socket
 from contextlib import closing
 
 import psutil
 import pytest
 
-from enroot_lifecycle.provision.client import SILENT_SECONDS
-from enroot_lifecycle.provision.wire import WORKING, Garbled
+from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.provision.wire import WORKING, Garbled, pack
+from enroot_lifecycle.service.workers import STALL_SECONDS, Task, Workers
 from harness.service import Service, until
 from lab.users import ANA, BEN, CY, ROOT
 
@@ -31,21 +33,33 @@ def start_worker(service, image):
     return caller, worker
 
 
-def test_a_worker_that_gets_no_time_on_a_cpu_is_spoken_for(site, service, image):
+def test_the_process_that_speaks_for_the_workers_comes_first_on_a_cpu_and_they_do_not(service, image):
     service.start()
-    caller, worker = start_worker(service, image)
+    _, worker = start_worker(service, image)
     assert (psutil.Process(service.process.pid).nice(), worker.nice()) == (-20, os.nice(0))
-    hog = psutil.Process(site.spawn("sh", "-c", "while :; do :; done").pid)
-    for process in (hog, worker):
-        process.cpu_affinity([min(os.sched_getaffinity(0))])
-    hog.nice(-10)
-    os.sched_setscheduler(worker.pid, os.SCHED_IDLE, os.sched_param(0))
-    caller.connection.settimeout(SILENT_SECONDS)
-    caller.send("go")
-    assert [caller.receive() for _ in range(SILENT_SECONDS + 1)] == [[WORKING]] * (SILENT_SECONDS + 1)
-    hog.kill()
-    os.sched_setscheduler(worker.pid, os.SCHED_OTHER, os.sched_param(0))
-    assert caller.answer()[0] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "signs"),
+    [
+        (["sh", "-c", "while :; do :; done"], psutil.STATUS_RUNNING, 2),
+        (["sleep", "inf"], psutil.STATUS_SLEEPING, 1),
+    ],
+)
+def test_a_silent_worker_is_spoken_for_while_it_wants_a_cpu_and_not_once_it_is_stuck(
+    site, command, status, signs
+):
+    worker = psutil.Process(site.spawn(*command).pid)
+    until(lambda: worker.status() == status, "the worker's state")
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        workers = Workers(lambda _: worker.pid)
+        workers.waiting.append(task := Task(ANA.uid, print, Deadline(60), "request", ours))
+        workers.start_one()
+        workers.look_after()
+        task.moved -= STALL_SECONDS
+        workers.look_after()
+        assert theirs.recv(4096) == pack(WORKING) * signs
 
 
 def test_a_stopped_worker_is_not_spoken_for(service, image):

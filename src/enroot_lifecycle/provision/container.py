@@ -14,6 +14,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import IN_RAM
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy.facts import NAME, Record
+from enroot_lifecycle.provision.share import Share
 from enroot_lifecycle.provision.stock import Stock
 from enroot_lifecycle.stack import pyxis, slurmd
 from enroot_lifecycle.state.node import Node
@@ -82,7 +83,8 @@ class _Provider:
     def __init__(self, stock: Stock, order: Order, link: Callable[[str], None]) -> None:
         self.stock, self.order, self.link = stock, order, link
         self.node, self.image, self.account = stock.node, stock.image, order.account
-        stock.before_unpacking = lambda: require_unpacking(order, self.image)
+        self.share = Share(self.node, stock.store, self.account.uid, order.owner)
+        stock.before_unpacking = self._before_unpacking
         assert order.record.data
         self.data = order.record.data
         spelled = self.account.expand(self.node.settings.paths.data)
@@ -127,6 +129,11 @@ class _Provider:
             return "a named container outlives a reboot, and the store is in RAM"
         return named.harm_of_a_mount(node, self.stock.binds, self.account, self.data)
 
+    def _before_unpacking(self) -> None:
+        require_unpacking(self.order, self.image)
+        # An image's files take no less than the image does.
+        self.share.require(self.image.size)
+
     def _lay_out(self, building: ExitStack, entry: str) -> str:
         order = self.order
         directory = self.stock.store.directory(self.account.uid)
@@ -134,7 +141,10 @@ class _Provider:
         building.enter_context(self.stock.building(path))
         facts = {"name": order.name, "data": self.data, "place": self.place, "source": self.image.path}
         facts["disk"] = self.node.state.mounts.covering(self.data).point
-        overlay.lay_out(path, self.account, owner=order.owner, job=order.record.run.job, entry=entry, **facts)
+        with self.share.taking(entry, self.stock.deadline):
+            overlay.lay_out(
+                path, self.account, owner=order.owner, job=order.record.run.job, entry=entry, **facts
+            )
         return path
 
     def _open_up(self, path: str) -> str:
