@@ -11,13 +11,15 @@ from enroot_lifecycle.config.settings import WRAPPER
 from enroot_lifecycle.stack.enroot import Enroot
 from harness.product import toml
 
-REAL = """#!/bin/sh
+REAL = """#!/bin/bash
 
 # Copyright (c) NVIDIA CORPORATION
 printf '%s\\n' "$0" "$@"
 [ "$1" != env ] || exec env
 [ "$1" != fail ] || { cat >&2; exit 42; }
 """
+# Both reach a container through stock enroot. The wrapper itself must not run the function.
+ODD = {"spark.home": "/opt", "BASH_FUNC_read%%": "() { echo the function ran; }"}
 
 
 class Directories:
@@ -45,7 +47,7 @@ class Directories:
     def run(self, names, *arguments, **options):
         path = ":".join([*(str(self.top / name) for name in names), "/usr/bin", "/bin"])
         return subprocess.run(
-            ["enroot", *arguments], env={"PATH": path}, capture_output=True, text=True, timeout=60, **options
+            ["enroot", *arguments], env={"PATH": path, **ODD}, capture_output=True, text=True, timeout=60, **options
         )
 
     def ran(self, *names):
