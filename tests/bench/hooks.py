@@ -37,7 +37,7 @@ def without_a_container(product):
             61, python_start(product / "python"), lambda: life(site)[0], lambda: life(site)[1]
         )
         for name, seconds in zip(("Prolog", "Epilog"), hooks, strict=True):
-            result(f"{name}, no container", seconds, "Python's start", start, 4)
+            result(f"{name}, no container", seconds, "Python's start", start, 3)
         assert site.squeue_calls() == 0
 
 

@@ -167,9 +167,11 @@ def test_the_directories_are_made_even_without_a_state_directory(site, syslog):
 
 
 def test_a_job_with_no_container_imports_little_and_runs_nothing(site):
+    site.prolog(6)
+    site.epilog(6)
+    run("mkdir", site.data() / "pyxis_dev_2", user=ANA)
     script = (
-        "import sys; sys.path.append(sys.argv[1])\n"
-        "import collections.abc, contextlib, json, os, typing; before = set(sys.modules)\n"
+        "import os, sys; sys.path.append(sys.argv[1]); before = set(sys.modules)\n"
         "from enroot_lifecycle.hooks.main import main\n"
         "main('prolog', sys.argv[2]); main('epilog', sys.argv[2])\n"
         "print(*(n for n in set(sys.modules) - before if not n.startswith('enroot_lifecycle')))"
@@ -180,6 +182,7 @@ def test_a_job_with_no_container_imports_little_and_runs_nothing(site):
     )
     assert set(result.stdout.split()) <= {
         "__future__",
+        "_json",
         "_struct",
         "errno",
         "fcntl",
@@ -187,6 +190,7 @@ def test_a_job_with_no_container_imports_little_and_runs_nothing(site):
         "select",
         "struct",
     }
+    (site.data() / "pyxis_dev_2").rmdir()
     assert (site.squeue_calls(), site.events(), site.leftovers()) == (0, [], [])
 
 

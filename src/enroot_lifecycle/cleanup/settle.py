@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
-
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.errors import TimedOut
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import Decision, Holdings, Situation
 from enroot_lifecycle.policy.plan import Plan, plan
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 STARTED_AGAIN = (
     "it was there before the job and was started again; Pyxis ignores --container-image for such a name"

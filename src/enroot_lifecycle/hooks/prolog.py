@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
 
 from enroot_lifecycle.cleanup import disk_watch, settle
 from enroot_lifecycle.cleanup.observe import Observer, Owner
@@ -28,6 +27,10 @@ from enroot_lifecycle.state.directory import CONFIRMED
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
 from enroot_lifecycle.state.outcomes import UNREADABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
 
 STEP_SECONDS = 30
 MAX_REMEMBERED = 20_000

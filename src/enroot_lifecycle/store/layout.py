@@ -22,11 +22,10 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from enroot_lifecycle.config.settings import Paths
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.files import STAGING, TRASH
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
@@ -37,6 +36,10 @@ from enroot_lifecycle.state.node import choose_place as choose_place
 from enroot_lifecycle.state.node import store_places
 from enroot_lifecycle.state.records import parse_run, prolog_lock
 from enroot_lifecycle.text import is_number
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
 
 LAYOUT = "v2"
 # Of the JSON files. Release 0.2 wrote 2, and leaves alone what has 3.
