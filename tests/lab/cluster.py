@@ -130,7 +130,32 @@ class Lab:
         return result
 
     def syslog(self, node: str | None) -> list[str]:
-        return self._hosts[node].syslog.lines()
+        return [*self._hosts[node].earlier_syslog, *self._hosts[node].syslog.lines()]
+
+    # Machines
+
+    def add_disk(self, node: str, point: str, size: str) -> None:
+        """An ext4 disk with no reserve for root. It lies in RAM, and outlasts `reboot`."""
+        backing = f"/mnt/local/disk{len(self._hosts[node].disks)}"
+        self.run(["mkfs.ext4", "-q", "-m0", "-b4096", "-i4096", backing, size], node)
+        self.run(["mount", "--mkdir", "-o", "loop", backing, point], node)
+        self._hosts[node].disks.append(point)
+
+    def reboot(self, node: str, meanwhile: Callable[[], object] = lambda: None, noticed: bool = True) -> None:
+        """Cut a node off, and start it again without our service. `meanwhile` runs before slurmd does."""
+        host, munged = self._hosts[node], self._mungeds[list(self._hosts).index(node)]
+        host.reboot()
+        for daemon in filter(None, (munged, self._slurmds[node], self._services.get(node))):
+            daemon.stop()
+        if noticed:
+            # As the controller would after SlurmdTimeout. The node's return clears this, but not a drain.
+            self.run(["scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=rebooting"])
+        munged.start()
+        self.until(host.path("/run/munge/munge.socket.2").exists, f"munged on {node}")
+        meanwhile()
+        self._slurmds[node].start()
+        self._wait_for_port(config.slurmd_port(node))
+        self.until(lambda: not self.node_states()[node].startswith("down"), f"{node} to be back")
 
     # Jobs
 

@@ -15,13 +15,13 @@ class Daemon:
         self._host = host
         self._argv = argv
         self.environment: dict[str, str] = {}
-        self._log = host.path(log)
-        self._console = host.path(f"/var/log/{argv[0]}.console")
+        self._log = log
+        self._console = f"/var/log/{argv[0]}.console"
         self._process: subprocess.Popen | None = None
 
     def start(self) -> None:
         if self._process is None:
-            with self._console.open("w") as console:
+            with self._host.path(self._console).open("w") as console:
                 self._process = self._host.popen(
                     self._argv, env=self.environment, stdout=console, stderr=console
                 )
@@ -41,11 +41,11 @@ class Daemon:
         return self._process is not None and self._process.poll() is not None
 
     def log(self) -> str:
-        return _read(self._log)
+        return _read(self._host.path(self._log))
 
     def tail(self) -> str:
         # A daemon that rejects its settings exits before it opens its log.
-        text = _read(self._console) if self.crashed() else self.log()
+        text = _read(self._host.path(self._console)) if self.crashed() else self.log()
         return "\n".join([f"--- {self.name}", *text.splitlines()[-TAIL_LINES:]])
 
 

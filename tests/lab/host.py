@@ -22,8 +22,23 @@ class Host:
 
     def __init__(self, hostname: str, workspace: Workspace, login: "Host | None" = None) -> None:
         self.hostname = hostname
+        self.disks: list[str] = []  # the mount points that a reboot keeps, besides the usual ones
+        self.earlier_syslog: list[str] = []
+        self._workspace, self._login = workspace, login
+        self._boot()
+
+    def reboot(self) -> None:
+        """Every process dies at once. Only the disks stay, with all that was written to them."""
+        with open(f"/proc/{self.pid}/ns/mnt", "rb") as mounts:
+            self.close()
+            self.earlier_syslog += self.syslog.lines()
+            self._boot(mounts.fileno())
+
+    def _boot(self, last_boot: int | None = None) -> None:
+        hostname, workspace, login = self.hostname, self._workspace, self._login
         self._commands: list[subprocess.Popen] = []
         arguments = [hostname, workspace.scratch, *([str(login.pid)] if login else [])]
+        arguments += [str(last_boot), *self.disks] if last_boot else []
         with linux.children_in_pid_namespace(of=None):
             self._init = subprocess.Popen(
                 [sys.executable, "-B", "-S", "-m", "lab.init", *arguments],
@@ -32,7 +47,7 @@ class Host:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
-                pass_fds=[workspace.lease.fileno()],
+                pass_fds=[workspace.lease.fileno(), *filter(None, [last_boot])],
                 start_new_session=True,
             )
         self.pid = self._init.pid

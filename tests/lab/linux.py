@@ -12,6 +12,11 @@ MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 MS_SHARED = 0x100000
 MNT_DETACH = 2
+MS_BIND = 0x1000
+AT_FDCWD = -100
+# The numbers of these two calls are the same on x86-64 and Arm.
+OPEN_TREE, OPEN_TREE_CLONE = 428, 1
+MOVE_MOUNT, MOVE_MOUNT_F_EMPTY_PATH = 429, 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -30,6 +35,25 @@ def mount_tmpfs(target: str | Path, mode: int = 0o755) -> None:
 
 def detach(target: Path) -> None:
     _check(_libc.umount2(os.fsencode(target), MNT_DETACH), f"umount {target}")
+
+
+def copy_mounts(namespace: int, points: set[str]) -> dict[str, int]:
+    """Loose copies of these mounts in an open mount namespace, without what is mounted below them."""
+    with open("/proc/self/ns/mnt", "rb") as ours:
+        _check(_libc.setns(namespace, NAMESPACES["mnt"]), "setns")
+        copies = {
+            point: _libc.syscall(OPEN_TREE, AT_FDCWD, os.fsencode(point), OPEN_TREE_CLONE) for point in points
+        }
+        _check(min(0, *copies.values()), f"open_tree {points}")
+        _check(_libc.setns(ours.fileno(), NAMESPACES["mnt"]), "setns")
+    return copies
+
+
+def attach(copy: int, target: str) -> None:
+    result = _libc.syscall(MOVE_MOUNT, copy, b"", AT_FDCWD, os.fsencode(target), MOVE_MOUNT_F_EMPTY_PATH)
+    _check(result, f"move_mount {target}")
+    os.close(copy)
+    mount("none", target, flags=MS_PRIVATE)
 
 
 def unshare(*namespaces: str) -> None:

@@ -47,7 +47,12 @@ class Directories:
     def run(self, names, *arguments, **options):
         path = ":".join([*(str(self.top / name) for name in names), "/usr/bin", "/bin"])
         return subprocess.run(
-            ["enroot", *arguments], env={"PATH": path, **ODD}, capture_output=True, text=True, timeout=60, **options
+            ["enroot", *arguments],
+            env={"PATH": path, **ODD},
+            capture_output=True,
+            text=True,
+            timeout=60,
+            **options,
         )
 
     def ran(self, *names):
