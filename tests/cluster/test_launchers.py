@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from enroot_lifecycle.admin.lint import check_file
+from enroot_lifecycle.lint.checks import check_file
 from harness.manual import blocks_in, recipe, section
 from harness.product import WRAPPER_DIRECTORY, logged, place_wrapper, remove_wrapper, serve
 from lab.cluster import Lab

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from enroot_lifecycle.admin.lint import check_file
+from enroot_lifecycle.lint.checks import check_file
 from harness import packages, story
 from harness.deepops import SLURM_CONF, set_up_deepops
 from harness.manual import blocks, section

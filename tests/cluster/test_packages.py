@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
-from enroot_lifecycle.admin.render import manual
+from enroot_lifecycle.setup import manual
 from harness import packages
 from harness.manual import section
 from harness.packages import HOME, LATER, PYTHON

@@ -2,8 +2,8 @@
 
 import json
 
-from enroot_lifecycle.admin.render import tree
 from enroot_lifecycle.config import file
+from enroot_lifecycle.setup import tree
 from harness import commands
 
 SLURM = "/etc/slurm/slurm.conf"

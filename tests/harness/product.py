@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from enroot_lifecycle.admin.render.tree import RenderedFile, write_tree
+from enroot_lifecycle.setup.tree import RenderedFile, write_tree
 from enroot_lifecycle.store import layout
 from lab import installed
 

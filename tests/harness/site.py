@@ -13,13 +13,13 @@ import zlib
 from functools import partial
 from pathlib import Path
 
-from enroot_lifecycle.admin.render import tree
 from enroot_lifecycle.cleanup.sweep import sweep
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import store_path
 from enroot_lifecycle.hooks.epilog import epilog
 from enroot_lifecycle.hooks.prolog import prolog
 from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.setup import tree
 from enroot_lifecycle.stack.job import read_job
 from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state import events

@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from enroot_lifecycle.admin.doctor import node
-from enroot_lifecycle.admin.doctor.subject import Subject
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.limits import limits_of
+from enroot_lifecycle.doctor import node
+from enroot_lifecycle.doctor.subject import Subject
 from enroot_lifecycle.errors import BadInput, Failure, TimedOut
 from enroot_lifecycle.images.fetch import leased_for
 from enroot_lifecycle.linux import cgroups, children, programs

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from enroot_lifecycle.admin.doctor import node
-from enroot_lifecycle.admin.doctor.subject import Subject
 from enroot_lifecycle.config import file
+from enroot_lifecycle.doctor import node
+from enroot_lifecycle.doctor.subject import Subject
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import modes
 from enroot_lifecycle.linux.clock import Deadline

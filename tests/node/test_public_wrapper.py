@@ -1,6 +1,6 @@
 """`install` on a node image whose /usr/local cannot be written."""
 
-from enroot_lifecycle.admin.install import plan, public_wrapper, slurmd_path
+from enroot_lifecycle.setup import plan, public_wrapper, slurmd_path
 from harness.node_image import CLUSTER, NodeImage
 from harness.node_image import run as command
 from harness.site import run

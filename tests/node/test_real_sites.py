@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from enroot_lifecycle.admin import trials
-from enroot_lifecycle.admin.doctor import access, node
-from enroot_lifecycle.admin.doctor.slurm import jail
-from enroot_lifecycle.admin.doctor.subject import Skipped, gather
-from enroot_lifecycle.admin.doctor.ways import ways
-from enroot_lifecycle.admin.install import purge
-from enroot_lifecycle.admin.site import guard, site_hooks, slurm_conf
+from enroot_lifecycle.doctor import access, node
+from enroot_lifecycle.doctor.slurm import jail
+from enroot_lifecycle.doctor.subject import Skipped, gather
+from enroot_lifecycle.doctor.ways import ways
 from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.setup import purge, trials
+from enroot_lifecycle.site import guard, site_hooks, slurm_conf
 from enroot_lifecycle.stack import slurmd
 from harness.node_image import ENROOT, PLUGIN, PLUGSTACK, NodeImage
 from harness.site import run

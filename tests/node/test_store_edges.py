@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from enroot_lifecycle.admin.install import purge
+from enroot_lifecycle.setup import purge
 from harness.site import run
 from lab import linux
 from lab.images import squash

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from enroot_lifecycle.admin.install import machine
 from enroot_lifecycle.cli.sweep import offset
 from enroot_lifecycle.config.settings import Slurm
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.linux import programs
+from enroot_lifecycle.setup import machine
 from enroot_lifecycle.stack.slurm_tools import SlurmTools
 from enroot_lifecycle.stack.squeue import live_jobs
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from enroot_lifecycle.admin.install import changes, contents, machine, plan
-from enroot_lifecycle.admin.site import site_hooks, slurm_conf
 from enroot_lifecycle.cli.main import cli
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import IMPORTER, WRAPPER
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.provision.client import SOCKET
+from enroot_lifecycle.setup import changes, contents, machine, plan
+from enroot_lifecycle.site import site_hooks, slurm_conf
 from harness import deepops
 from harness.product import toml
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enroot_lifecycle.admin import lint
-from enroot_lifecycle.admin.lint import check_file
-from enroot_lifecycle.admin.site import batch_script, flow
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.lint import checks as lint
+from enroot_lifecycle.lint.checks import check_file
+from enroot_lifecycle.site import batch_script, flow
 from harness.manual import findings_on
 from harness.node_image import run
 from harness.product import CHECKOUT

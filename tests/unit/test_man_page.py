@@ -7,8 +7,8 @@ import sys
 import click
 import pytest
 
-from enroot_lifecycle.admin.render import manual
 from enroot_lifecycle.cli.main import COMMANDS, cli
+from enroot_lifecycle.setup import manual
 
 
 @pytest.mark.needs("groff")

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from enroot_lifecycle.admin.install import public_wrapper
-from enroot_lifecycle.admin.install.contents import rendered
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import WRAPPER
+from enroot_lifecycle.setup import public_wrapper
+from enroot_lifecycle.setup.contents import rendered
 from enroot_lifecycle.stack.enroot import Enroot
 from harness.product import toml
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.admin.site import plugstack, slurm_conf
 from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.job.context import UserContext
 from enroot_lifecycle.job.steps import leaves_a_choice
+from enroot_lifecycle.site import plugstack, slurm_conf
 from enroot_lifecycle.text import duration
 
 label_option = click.option(

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.admin.adopt import adopt
-from enroot_lifecycle.admin.install import slurmd_path
-from enroot_lifecycle.admin.site import enroot_conf, slurm_conf
-from enroot_lifecycle.admin.site.software import read_site
 from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.setup import slurmd_path
+from enroot_lifecycle.setup.adopt import adopt
+from enroot_lifecycle.site import enroot_conf, slurm_conf
+from enroot_lifecycle.site.software import read_site
 
 UNFINISHED = "This is not a cluster file, since `enroot-lifecycle init` failed."
 

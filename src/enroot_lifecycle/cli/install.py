@@ -2,9 +2,6 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.admin import trials
-from enroot_lifecycle.admin.install import act, changes, machine, plan, service
-from enroot_lifecycle.admin.site.rooted import under
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.cli.main import cli
@@ -12,6 +9,8 @@ from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.provision import directories
+from enroot_lifecycle.setup import act, changes, machine, plan, service, trials
+from enroot_lifecycle.site.rooted import under
 
 root_option = click.option(
     "--root",

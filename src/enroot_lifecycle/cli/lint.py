@@ -2,8 +2,8 @@ from dataclasses import asdict
 
 import click
 
-from enroot_lifecycle.admin.lint import check_file
 from enroot_lifecycle.cli import common
+from enroot_lifecycle.lint.checks import check_file
 
 
 @click.command()

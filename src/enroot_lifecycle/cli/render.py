@@ -5,13 +5,12 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.admin.install import changes
-from enroot_lifecycle.admin.install.drift import drift
-from enroot_lifecycle.admin.render import manual as pages
-from enroot_lifecycle.admin.render import tree
 from enroot_lifecycle.cli.common import cluster_option, say
 from enroot_lifecycle.cli.main import cli
 from enroot_lifecycle.config import file
+from enroot_lifecycle.setup import changes, tree
+from enroot_lifecycle.setup import manual as pages
+from enroot_lifecycle.setup.drift import drift
 
 
 @click.command()

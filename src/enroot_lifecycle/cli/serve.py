@@ -2,13 +2,13 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.admin.site import enroot_conf
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.linux import cgroups
 from enroot_lifecycle.service import server
+from enroot_lifecycle.site import enroot_conf
 
 
 @click.command()

@@ -3,8 +3,6 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.admin.install import changes, machine, plan, service
-from enroot_lifecycle.admin.install import purge as purging
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.cli.install import advise, cluster_in, dry_run_option, follow, root_option
@@ -12,6 +10,8 @@ from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.linux import cgroups
 from enroot_lifecycle.provision import flatten
+from enroot_lifecycle.setup import changes, machine, plan, service
+from enroot_lifecycle.setup import purge as purging
 
 
 @click.command()

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from enroot_lifecycle.admin.doctor.examine import CRITICAL, OK, STATUS_NAMES, UNKNOWN, WARNING, Report
-from enroot_lifecycle.admin.doctor.ways import Ways
-from enroot_lifecycle.admin.finding import Finding
+from enroot_lifecycle.doctor.examine import CRITICAL, OK, STATUS_NAMES, UNKNOWN, WARNING, Report
+from enroot_lifecycle.doctor.ways import Ways
 from enroot_lifecycle.fleet.answers import Answer, Output, counted, nodes_by_fact, without_name
+from enroot_lifecycle.site.finding import Finding
 
 WORST_FIRST = (CRITICAL, UNKNOWN, WARNING, OK)
 # A size, a share or a duration.

@@ -1,1 +1,0 @@
-"""What an admin runs to set a node up and to check it."""

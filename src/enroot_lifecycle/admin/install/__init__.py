@@ -1,1 +1,0 @@
-"""Puts the rendered files in place on a node, and takes them away again."""

@@ -1,0 +1,109 @@
+"""Runs the checks, and sums them up as Nagios would."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from enroot_lifecycle.doctor import access, enroot, hooks, node, pyxis, service, slurm
+from enroot_lifecycle.doctor.subject import Skipped, Subject, gather
+from enroot_lifecycle.doctor.ways import Ways, ways
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.linux.children import in_child
+from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.site.finding import Finding
+
+CHECKS = (
+    *hooks.CHECKS,
+    *slurm.CHECKS,
+    *pyxis.CHECKS,
+    *enroot.CHECKS,
+    *node.CHECKS,
+    *access.CHECKS,
+    *service.CHECKS,
+)
+OK, WARNING, CRITICAL, UNKNOWN = range(4)
+STATUS_NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
+WAYS = {"overlay": "on an overlay", "fuse": "through FUSE", "unpacked": "on a copy of its own"}
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    # Each with the name of the check and the reason.
+    skipped: list[dict[str, str]] = field(default_factory=list)
+    errors: list[dict[str, str]] = field(default_factory=list)
+    containers: Ways | None = None
+    # Of --smoke: how its unchanged step got its container, the reason in the log, and what else passed.
+    smoke: dict[str, str] | None = None
+
+    @property
+    def status(self) -> int:
+        if any(finding.severity == "critical" for finding in self.findings):
+            return CRITICAL
+        return UNKNOWN if self.errors else WARNING if self.findings else OK
+
+    def lines(self) -> Iterator[str]:
+        for finding in self.findings:
+            yield from finding.lines()
+        for label, entries in (("skipped", self.skipped), ("could not check", self.errors)):
+            yield from (f"{label}: {entry['check']}: {entry['reason']}" for entry in entries)
+        yield from self.containers.lines() if self.containers else ()
+        if self.smoke:
+            yield f"smoke: {self.smoke['ran']}"
+            reason = self.smoke["reason"]
+            why = (
+                reason.removeprefix("overlay")
+                if reason.startswith("overlay on ")
+                else reason and f": {reason}"
+            )
+            yield f"smoke: an unchanged step ran {WAYS[self.smoke['way']]}{why}"
+
+    def summary(self, alone: bool = False) -> str:
+        """One line. Nagios takes what follows a | for performance data."""
+        worst_first = sorted(self.findings, key=lambda finding: finding.severity)
+        parts = [f"{first.id}: {first.place}: {first.message}" for first in worst_first[:1]]
+        if others := list(dict.fromkeys(finding.id for finding in worst_first))[1:]:
+            parts.append(f"also {', '.join(others)}")
+        parts += [error["reason"] for error in self.errors[:1]]
+        made = f"; {self.containers.briefly()}" if self.containers and alone else ""
+        skipped = f" ({len(self.skipped)} skipped)" * bool(self.skipped)
+        return f"{STATUS_NAMES[self.status]}: {'; '.join(parts) or 'no findings'}{skipped}{made}".replace(
+            "|", "/"
+        )
+
+
+def judge(subject: Subject) -> Report:
+    report = Report()
+    for check in CHECKS:
+        with _checking(report, check.__name__.replace("_", "-")):
+            report.findings += check(subject)
+    with _checking(report, "containers"):
+        report.containers = ways(subject, report.findings)
+    return report
+
+
+@contextmanager
+def _checking(report: Report, name: str) -> Iterator[None]:
+    """One check that fails does not stop the others."""
+    try:
+        yield
+    except Skipped as why:
+        report.skipped.append({"check": name, "reason": str(why)})
+    except (Failure, OSError) as error:
+        failure = explain(error)
+        report.errors.append(
+            {"check": name, "reason": "; ".join(filter(None, [failure.message, failure.hint]))}
+        )
+
+
+def examine(root: Path, cluster: str | None, seconds: float) -> Report:
+    """In a child, so that a hung file system gives an answer too."""
+
+    def work() -> dict[str, Any]:
+        return asdict(judge(gather(root, cluster)))
+
+    found = in_child(work, Deadline(seconds), "examining the node")
+    findings, made = [Finding(**each) for each in found["findings"]], found["containers"]
+    return Report(findings, found["skipped"], found["errors"], made and Ways(**made))

@@ -1,0 +1,190 @@
+"""Checks of the node's file systems and of its sweeper."""
+
+import os
+import stat
+import time
+
+from enroot_lifecycle import text
+from enroot_lifecycle.config.limits import limits_of
+from enroot_lifecycle.config.template import fixed_part, in_home
+from enroot_lifecycle.doctor import problems
+from enroot_lifecycle.doctor.subject import Findings, Subject
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.linux import cgroups
+from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.confine import confined
+from enroot_lifecycle.linux.mounts import IN_RAM, LOCAL, MountTable, lineage
+from enroot_lifecycle.linux.paths import is_sealed
+from enroot_lifecycle.linux.space import measure, space_at
+from enroot_lifecycle.setup.mending import give_to_root, owner_of, way_to
+from enroot_lifecycle.site import plugstack, rooted
+from enroot_lifecycle.state.directory import State
+from enroot_lifecycle.state.node import store_places
+from enroot_lifecycle.store import lazy, stranded
+
+SMALL_BYTES = 4 << 30
+MEASURE_SECONDS = 5
+SCHEDULES = {
+    "cron": "/etc/cron.d/enroot-lifecycle",
+    "systemd": "/etc/systemd/system/enroot-lifecycle-sweep.timer",
+}
+
+
+def real_path(path: str, mounts: MountTable) -> str:
+    """A network file system is not touched, since it may hang."""
+    return os.path.realpath(path) if mounts.is_local(path) else path
+
+
+def data_file_system(subject: Subject) -> Findings:
+    mounts, template = subject.live(), subject.enroot_path("data")
+    if in_home(template):
+        return
+    place, data = subject.enroot_place("data"), real_path(fixed_part(template), mounts)
+    store = real_path(subject.store, mounts)
+    kind = mounts.covering(data).kind
+    if kind not in LOCAL and kind != "unknown":
+        yield problems.DATA_ON_NETWORK.at(*place, f"{data} is on {kind}, which other nodes may share")
+    # With the store on a disk, memory holds only links to the containers that we make.
+    elif kind in IN_RAM and mounts.covering(store).kind in IN_RAM:
+        above, name = os.path.split(data)
+        held = measure(above, [name], Deadline(MEASURE_SECONDS)).get(name) if os.path.isdir(data) else 0
+        amount = "an unknown amount" if held is None else "at least " * bool(os.geteuid()) + text.size(held)
+        yield problems.DATA_IN_RAM.at(*place, f"{data} is on {kind}, and holds {amount} of memory")
+
+
+def store_place(subject: Subject) -> Findings:
+    mounts, paths = subject.live(), subject.settings.paths
+    if not subject.cluster_path or subject.settings.precreate.strategy == "extract":
+        return
+    place, best = subject.store, store_places(paths)[0]
+    disk, data_disk = (mounts.covering(real_path(path, mounts)) for path in (place, os.path.dirname(best)))
+    if place != best and disk.device != data_disk.device:
+        message = (
+            f"the data path's file system, {data_disk.point}, has no place that only root can change,"
+            f" so the store is in {place}, on {disk.point}"
+        )
+        yield problems.STORE_ELSEWHERE.at(
+            *subject.enroot_place("data"), message, _closing(os.path.dirname(best))
+        )
+
+
+def store_stranded(subject: Subject) -> Findings:
+    subject.as_root()
+    paths = subject.settings.paths
+    for store in stranded.find(paths, State(paths.state, create=False)):
+        message = "users can now change this store or a directory above it, so it is no longer used"
+        sealed = is_sealed(store.status)
+        fix = (
+            _closing(os.path.dirname(store.path))
+            if sealed
+            else "delete it, once no job uses it: others can write to it"
+        )
+        yield problems.STORE_STRANDED.at(store.path, None, message, fix)
+
+
+def _closing(directory: str) -> str:
+    """The sticky bit leaves users their right to make directories."""
+    way = [(path, os.lstat(path)) for path in way_to(directory)]
+    if stat.S_ISLNK(way[-1][1].st_mode):
+        return (
+            f"set paths.store: {way[-1][0]} is a link of {owner_of(way[-1][0])}, which root does not follow"
+        )
+    loose = [
+        path
+        for path, status in way
+        if status.st_uid or (status.st_mode & 0o022 and not status.st_mode & 0o1000)
+    ]
+    return give_to_root(loose, "root", "+t")
+
+
+def pyxis_runtime_path(subject: Subject) -> Findings:
+    subject.live()
+    if not (pyxis := subject.site.plugstack.pyxis):
+        return
+    for each in way_to(path := pyxis.runtime_path):
+        status = os.lstat(each)
+        # A site may keep a directory for one group, which its users then have.
+        if stat.S_ISDIR(status.st_mode) and not status.st_mode & (0o011 if status.st_gid else 0o001):
+            message = (
+                f"{each} belongs to {owner_of(each)}, with mode {stat.S_IMODE(status.st_mode):04o},"
+                f" so users cannot reach Pyxis's runtime_path, and cannot import"
+            )
+            yield problems.DIRECTORY_BLOCKED.at(each, None, message, give_to_root([each], "root:", "755"))
+            return
+    if os.path.isdir(path):
+        return
+    place, parent = (pyxis.entry.file, pyxis.entry.line), os.path.dirname(path.rstrip("/"))
+    if os.path.isdir(parent):
+        yield problems.PYXIS_RUNTIME_MISSING.at(*place, f"{path} is not there")
+    else:
+        yield problems.PYXIS_RUNTIME_PARENT.at(*place, f"{parent} is not there, and Pyxis makes only {path}")
+
+
+def pyxis_runtime_space(subject: Subject) -> Findings:
+    subject.live()
+    pyxis = subject.site.plugstack.pyxis
+    if not pyxis or not pyxis.runtime_path.startswith("/"):
+        return
+    if pyxis.entry.options.get("importer") or pyxis.entry.options.get("use_enroot_load") in plugstack.YES:
+        return
+    capacity = space_at(next(filter(os.path.exists, lineage(pyxis.runtime_path)))).capacity
+    if 0 < capacity < SMALL_BYTES:
+        message = (
+            f"{pyxis.runtime_path} must hold whole images, and its file system has {text.size(capacity)}"
+        )
+        yield problems.PYXIS_RUNTIME_SMALL.at(pyxis.entry.file, pyxis.entry.line, message)
+
+
+def confinement(subject: Subject) -> Findings:
+    subject.as_root()
+    limits, deadline = limits_of(subject.settings), Deadline(MEASURE_SECONDS)
+    if lacking := confined(lambda lacking: lacking, limits, deadline, "trying the limits"):
+        place = cgroups.TOP if "cgroup" in lacking[0] else "/proc/self/ns"
+        message = f"work for a user outside their job gets no {', no '.join(lacking)}"
+        yield problems.CONFINEMENT_LACKING.at(place, None, message)
+
+
+def lazy_reader(subject: Subject) -> Findings:
+    if subject.settings.precreate.first_use != "lazy":
+        return
+    subject.live()
+    try:
+        lazy.require_suitable(Deadline(MEASURE_SECONDS))
+        os.close(os.open("/dev/fuse", os.O_RDWR))
+    except (OSError, Failure) as error:
+        yield problems.LAZY_UNAVAILABLE.at(subject.cluster_path or "", None, explain(error).message)
+
+
+def sweeper_scheduled(subject: Subject) -> Findings:
+    if not rooted.exists(subject.root, schedule := SCHEDULES[subject.settings.sweep.scheduler]):
+        yield problems.SWEEPER_NOT_SCHEDULED.at(schedule, None, "nothing starts the sweeper")
+
+
+def sweeper_ran(subject: Subject) -> Findings:
+    subject.live()
+    sweep = subject.settings.sweep
+    if not rooted.exists(subject.root, schedule := SCHEDULES[sweep.scheduler]):
+        return
+    note, now = State(subject.settings.paths.state, create=False).note("sweep"), time.time()
+    last, good = (value if isinstance(value := note.get(key), int | float) else 0 for key in ("time", "good"))
+    # A sweep may start anywhere in its interval, so two may lie nearly two intervals apart.
+    overdue = now - 2 * sweep.interval - sweep.timeout
+    if last and good < overdue < last:
+        since = f"for {text.duration(now - good)}" if good else "so far"
+        yield problems.SWEEPER_NOT_RUNNING.at(schedule, None, f"every sweep has failed {since}")
+    elif (last or rooted.under(subject.root, schedule).stat().st_mtime) < overdue:
+        message = f"the last sweep was {text.duration(now - last)} ago" if last else "no sweep has ever run"
+        yield problems.SWEEPER_NOT_RUNNING.at(schedule, None, message)
+
+
+CHECKS = (
+    data_file_system,
+    store_place,
+    store_stranded,
+    pyxis_runtime_path,
+    pyxis_runtime_space,
+    confinement,
+    lazy_reader,
+    sweeper_scheduled,
+    sweeper_ran,
+)

@@ -1,0 +1,59 @@
+"""Checks of what unchanged steps depend on: the wrapper, and the service behind it."""
+
+from importlib.metadata import version
+
+from enroot_lifecycle.config.settings import WRAPPER
+from enroot_lifecycle.doctor import problems
+from enroot_lifecycle.doctor.subject import Findings, Skipped, Subject
+from enroot_lifecycle.provision import client
+from enroot_lifecycle.setup import public_wrapper
+from enroot_lifecycle.site import enroot_conf, rooted
+from enroot_lifecycle.stack import slurmd
+
+
+def _is_wanted(subject: Subject) -> bool:
+    return bool(subject.cluster_path) and subject.settings.enroot.wrapper
+
+
+def wrapper_found(subject: Subject) -> Findings:
+    if not _is_wanted(subject):
+        return
+    if not rooted.is_executable(subject.root, WRAPPER):
+        yield problems.WRAPPER_NOT_FOUND.at(WRAPPER, None, "is not an executable file")
+        return
+    subject.live()
+    if (found := slurmd.finds_wrapper()) is None:
+        raise Skipped("needs a running slurmd, and root to read its environment")
+    if not found:
+        yield problems.WRAPPER_NOT_FOUND.at(
+            WRAPPER, None, "the running slurmd's PATH does not lead here first"
+        )
+
+
+def epilog_finds_wrapper(subject: Subject) -> Findings:
+    if not _is_wanted(subject) or subject.settings.pyxis.container_scope != "job":
+        return
+    if enroot_conf.finds_wrapper(subject.root, slurmd.EPILOG_PATH):
+        return
+    message = "under container_scope=job an overlay needs the wrapper here, where Pyxis's epilog looks"
+    obstacle = public_wrapper.obstacle(subject.root)
+    fix = f"{obstacle}: make room there and run `install`, or use container_scope=global" if obstacle else ""
+    yield problems.EPILOG_MISSES_WRAPPER.at(public_wrapper.PATH, None, message, fix)
+
+
+def service_answers(subject: Subject) -> Findings:
+    if not _is_wanted(subject):
+        return
+    subject.live()
+    try:
+        running = client.ping()
+    except client.Unserved as why:
+        yield problems.SERVICE_NOT_ANSWERING.at(client.SOCKET, None, str(why))
+        return
+    if running != (ours := version("enroot-lifecycle")):
+        yield problems.SERVICE_OUT_OF_DATE.at(
+            client.SOCKET, None, f"the service is {running}, and this is {ours}"
+        )
+
+
+CHECKS = (wrapper_found, epilog_finds_wrapper, service_answers)

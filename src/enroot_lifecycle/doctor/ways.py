@@ -1,0 +1,174 @@
+"""Which way containers are made on this node, and why not a faster one."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from enroot_lifecycle.config.template import in_home, is_personal
+from enroot_lifecycle.doctor import problems
+from enroot_lifecycle.doctor.subject import Skipped, Subject
+from enroot_lifecycle.linux.paths import open_directory
+from enroot_lifecycle.setup import trials
+from enroot_lifecycle.site import plugstack
+from enroot_lifecycle.site.finding import Finding, Problem
+from enroot_lifecycle.state.node import is_safe
+
+OVERLAYS = ("trusted", "lazy", "store")
+# With any of these, nothing of ours makes a container.
+STANDSTILL = (
+    problems.CLUSTER_FILE_MISSING,
+    problems.HOOK_NOT_WIRED,
+    problems.HOOK_INTERPRETER,
+    problems.DISABLED,
+    problems.DATA_ON_NETWORK,
+)
+
+
+@dataclass
+class Ways:
+    way: str  # the fastest that works here
+    reason: str
+    why_not: dict[str, str] = field(default_factory=dict)  # for each faster one
+    # Unchanged steps depend on the wrapper and the service too.
+    steps: str = ""
+    steps_reason: str = ""
+    tried: bool = False
+
+    def lines(self) -> Iterator[str]:
+        yield f"containers: {self.way}: {self.reason}"
+        if len(reasons := set(self.why_not.values())) == 1 and len(self.why_not) > 1:
+            *others, last = self.why_not
+            yield f"  not {', '.join(others)} or {last}: {reasons.pop()}"
+        else:
+            yield from (f"  not {way}: {why}" for way, why in self.why_not.items())
+        if self.steps_reason:
+            yield f"  unchanged steps: {self.steps}: {self.steps_reason}"
+        if not self.tried and self.way in OVERLAYS:
+            yield "  judged by the settings: only root on a live node can try it"
+
+    def briefly(self) -> str:
+        return f"containers: {self.way}" + f", unchanged steps: {self.steps}" * (self.steps != self.way)
+
+
+def ways(subject: Subject, findings: list[Finding]) -> Ways:
+    """Judges by the findings so far, and adds its own to them."""
+    judge = _Judge(subject, findings)
+    found = judge.for_requests()
+    found.steps, found.steps_reason = judge.for_steps(found.way)
+    return found
+
+
+class _Judge:
+    def __init__(self, subject: Subject, findings: list[Finding]) -> None:
+        self.subject, self.settings, self.findings = subject, subject.settings, findings
+        try:
+            subject.for_trials()
+            self.may_try = True
+        except Skipped:
+            self.may_try = False
+
+    def _found(self, *kinds: Problem) -> str | None:
+        ids = [kind.id for kind in kinds]
+        for each in (each for each in self.findings if each.id in ids):
+            # Such a message is about the finding's file.
+            return f"{each.place} " * each.message.startswith("is ") + f"{each.message} [{each.id}]"
+        return None
+
+    def _note(self, problem: Problem, message: str, fix: str = "") -> str:
+        self.findings.append(problem.at(self.subject.cluster_path or "", None, message, fix))
+        return message
+
+    def _try(self, trial: Callable[[], None]) -> str | None:
+        return trials.why_not(trial) if self.may_try else None
+
+    def for_requests(self) -> Ways:
+        if why := self._found(*STANDSTILL) or self._data_is_open():
+            return Ways("extract", "each step unpacks a copy of its own", dict.fromkeys(OVERLAYS, why))
+        not_shared = why = self._no_overlay_wanted() or self._no_place()
+        if not why and (not_shared := self._try(partial(trials.store_overlay, self.settings, True))):
+            why = self._try(partial(trials.store_overlay, self.settings, False))
+            why = why and self._note(problems.NO_OVERLAYS, f"no overlay can be mounted: {why}")
+        if why:
+            return Ways("extract", "each container is a copy of its own", dict.fromkeys(OVERLAYS, why))
+        whose = (
+            f"each user's own, since there are no idmapped mounts ({not_shared})" if not_shared else "shared"
+        )
+        means = {
+            "trusted": "an overlay on the file of a trusted image",
+            "lazy": "an overlay on the image's file, read through FUSE, until it is in the store",
+            "store": f"an overlay on an unpacked copy in {self.subject.store}, which is {whose}",
+        }
+        why_not = {
+            way: why for way, why in (("trusted", self._not_trusted()), ("lazy", self._not_lazy())) if why
+        }
+        first, *others = (way for way in OVERLAYS if way not in why_not)
+        reason = "; ".join([means[first], *(f"otherwise {way}: {means[way]}" for way in others)])
+        faster = {way: why_not[way] for way in OVERLAYS[: OVERLAYS.index(first)]}
+        return Ways(first, reason, faster, tried=self.may_try)
+
+    def _data_is_open(self) -> str | None:
+        """The prolog works in no shared directory where one user can replace another's containers."""
+        data = self.settings.paths.data
+        if is_personal(data) or not (self.subject.mounts and os.access(data, os.R_OK)):
+            return None
+        with open_directory(os.path.realpath(data)) as cursor:
+            if cursor.guarded:
+                return None
+        message = f"all users share {data}, and one can replace another's containers there"
+        return self._note(
+            problems.NO_OVERLAYS, message, "make it and its parents root's, and give it mode 1777"
+        )
+
+    def _no_overlay_wanted(self) -> str | None:
+        if self.settings.precreate.strategy == "extract":
+            return 'precreate.strategy is "extract"'
+        if self.settings.pyxis.container_scope == "job" and not self.settings.enroot.wrapper:
+            return "under container_scope=job an overlay needs the wrapper, and enroot.wrapper is false"
+        return self._found(problems.EPILOG_MISSES_WRAPPER)
+
+    def _no_place(self) -> str | None:
+        if not self.subject.mounts or is_safe(place := self.subject.store, self.subject.mounts):
+            return None
+        message = f"the store has no safe place: someone other than root can change {place}"
+        return self._note(
+            problems.NO_OVERLAYS, f"{message} or a directory above it, or it is not on a local disk"
+        )
+
+    def _unserved(self) -> str | None:
+        return (
+            self._found(problems.SERVICE_NOT_ANSWERING)
+            if self.settings.enroot.wrapper
+            else "enroot.wrapper is false"
+        )
+
+    def _not_trusted(self) -> str | None:
+        rules = self.settings.precreate
+        if not (rules.trusted_image_dirs or rules.trusted_owners or self.settings.images.shared):
+            return "precreate.trusted_image_dirs, precreate.trusted_owners and images.shared name no image"
+        why = self._try(partial(trials.trusted_overlay, self.settings))
+        return why and self._note(
+            problems.TRUSTED_UNAVAILABLE, f"the kernel cannot mount an image here: {why}"
+        )
+
+    def _not_lazy(self) -> str | None:
+        if self.settings.precreate.first_use != "lazy":
+            return f'precreate.first_use is "{self.settings.precreate.first_use}"'
+        return self._found(problems.LAZY_UNAVAILABLE)
+
+    def for_steps(self, way: str) -> tuple[str, str]:
+        """With no reason if they go the same way as requests."""
+        subject, pyxis = self.subject, self.subject.site.plugstack.pyxis
+        if pyxis and pyxis.entry.options.get("use_squashfuse") in plugstack.YES:
+            return "fuse", "under use_squashfuse=1, Pyxis mounts the image unless the container has a name"
+        if not (subject.cluster_path and self.settings.enroot.wrapper):
+            return "enroot", "each unpacks its own copy, since enroot.wrapper is not on"
+        if why := self._found(problems.WRAPPER_NOT_FOUND, problems.PACKAGE_CLOSED):
+            return "enroot", why
+        if way == "extract":
+            return way, ""
+        if in_home(self.settings.paths.data):
+            return "extract", "the service does not serve a data path in a home directory"
+        if why := self._found(problems.MOUNTS_HIDDEN):
+            return "extract", why
+        return ("extract", why) if (why := self._unserved()) else (way, "")

@@ -1,0 +1,1 @@
+"""Finds mistakes in a job script."""
