@@ -17,7 +17,7 @@ import pytest
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.doctor import node
-from enroot_lifecycle.doctor.subject import Subject
+from enroot_lifecycle.doctor.facts import Facts
 from enroot_lifecycle.errors import BadInput, Failure, TimedOut
 from enroot_lifecycle.images.fetch import leased_for
 from enroot_lifecycle.linux import cgroups, children, programs
@@ -228,7 +228,7 @@ def test_without_cgroups_the_work_runs_under_affinity_and_rlimits(no_cgroups):
 
 def findings():
     cluster = file.Cluster(file.parse(""), "")
-    return [finding.message for finding in node.confinement(Subject(None, cluster, None, MountTable()))]
+    return [finding.message for finding in node.confinement(Facts(None, cluster, None, MountTable()))]
 
 
 def test_doctor_names_the_cgroups_that_are_lacking(request):

@@ -14,7 +14,7 @@ import pytest
 
 from enroot_lifecycle.config import file
 from enroot_lifecycle.doctor import node
-from enroot_lifecycle.doctor.subject import Subject
+from enroot_lifecycle.doctor.facts import Facts
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import modes
 from enroot_lifecycle.linux.clock import Deadline
@@ -312,7 +312,7 @@ def test_without_a_suitable_squashfuse_the_image_is_unpacked(
     assert site.leftovers() == []
     if program:
         cluster = file.load(str(site.cluster))
-        [finding] = node.lazy_reader(Subject(None, cluster, None, MountTable()))
+        [finding] = node.lazy_reader(Facts(None, cluster, None, MountTable()))
         assert why in finding.message
 
 

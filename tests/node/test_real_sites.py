@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from enroot_lifecycle.doctor import access, node
+from enroot_lifecycle.doctor.facts import Skipped, gather
 from enroot_lifecycle.doctor.slurm import jail
-from enroot_lifecycle.doctor.subject import Skipped, gather
-from enroot_lifecycle.doctor.ways import ways
+from enroot_lifecycle.doctor.strategy import choose_strategy
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.setup import purge, trials
 from enroot_lifecycle.site import guard, site_hooks, slurm_conf
@@ -27,7 +27,7 @@ def look(site, tmp_path):
     """Gives the site as `doctor` would see it, if enroot.conf and plugstack.conf matched it."""
     files = NodeImage(tmp_path / "image")
 
-    def subject(more_plugins=""):
+    def facts(more_plugins=""):
         paths = site.sections["paths"]
         keys = [key for key in ("runtime", "cache", "data", "temp") if key in paths]
         files.write(ENROOT, "".join(f"ENROOT_{key.upper()}_PATH {paths[key]}\n" for key in keys))
@@ -37,7 +37,7 @@ def look(site, tmp_path):
         found = gather(files.root, str(site.cluster))
         return replace(found, mounts=MountTable(), site=replace(found.site, root=Path("/")))
 
-    return subject
+    return facts
 
 
 def ids(findings):
@@ -69,7 +69,7 @@ def test_the_store_keeps_out_of_a_directory_that_others_can_change(site, look, i
     site.cli("warm", image)
     assert (site.mounts(), sorted(os.listdir(site.disk / "data"))) == ([], ["user-1500", "user-1501"])
     findings = [*node.store_place(look()), *access.user_directories(look())]
-    made = ways(look(), findings)
+    made = choose_strategy(look(), findings)
     assert (findings, made.way, made.tried, f"{site.disk}/{STORE}," in made.reason) == (
         [],
         "store",
@@ -88,7 +88,7 @@ def test_a_user_who_takes_the_stores_name_first_gains_nothing(site, image, squat
 def test_the_state_directorys_disk_is_the_last_resort_and_memory_is_none(site, look, image):
     site.disk.chmod(0o777)
     assert not request(site, 1, image).is_symlink()
-    made = ways(look(), findings := [])
+    made = choose_strategy(look(), findings := [])
     assert (made.way, ids(findings)) == ("extract", ["no-overlays"])
     assert "someone other than root can change" in made.why_not["store"]
 
@@ -161,7 +161,7 @@ def test_the_trials_leave_only_what_all_users_share(site, look):
         precreate={"trusted_owners": ["root"]},
     )
     findings = [finding for check in access.CHECKS for finding in check(look())]
-    made = ways(look(), findings)
+    made = choose_strategy(look(), findings)
     assert (findings, made.way, "otherwise store" in made.reason) == ([], "trusted", True)
     left = {str(path.relative_to(site.disk)) for path in site.disk.rglob("*") if STORE not in str(path)}
     assert left == {"lost+found", "members", "temp", "data"}
@@ -216,7 +216,7 @@ def test_a_package_that_users_cannot_load(site, look):
     python.write_text("#!/bin/sh\n")
     python.chmod(0o700)
     findings = list(access.package_for_users(look()))
-    assert (ids(findings), ways(look(), findings).steps) == (["package-closed"], "enroot")
+    assert (ids(findings), choose_strategy(look(), findings).steps) == (["package-closed"], "enroot")
 
 
 def test_a_jail_must_show_steps_the_same_directories(site, look):

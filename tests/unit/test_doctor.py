@@ -10,7 +10,7 @@ import pytest
 from enroot_lifecycle.config.settings import WRAPPER
 from enroot_lifecycle.doctor import node, problems, service
 from enroot_lifecycle.doctor.examine import judge
-from enroot_lifecycle.doctor.subject import gather
+from enroot_lifecycle.doctor.facts import gather
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.state.directory import State
 from harness.manual import findings_on

@@ -10,7 +10,7 @@ import pytest
 from enroot_lifecycle.config import file
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.setup.adopt import adopt
-from enroot_lifecycle.setup.wiring import short_limits
+from enroot_lifecycle.setup.timeouts import short_limits
 from enroot_lifecycle.site import enroot_conf, rooted, site_hooks, slurm_conf
 from enroot_lifecycle.site.software import read_site
 from enroot_lifecycle.stack import slurmd

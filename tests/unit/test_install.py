@@ -363,6 +363,33 @@ def test_the_importer_stays_while_pyxis_is_told_to_call_it(site):
     assert [path for path in site.contents() if "enroot-lifecycle" in path] == []
 
 
+@pytest.mark.parametrize(
+    ("name", "line", "hook_stays"),
+    [
+        ("slurm.conf", "Include gone.conf", True),
+        ("slurm.conf", "Include slurm.conf", True),
+        ("slurm.conf", "Prolog = two words", True),
+        ("plugstack.conf", "include plugstack.conf", False),
+    ],
+)
+def test_a_broken_slurm_file_does_not_stop_uninstall_and_what_it_may_name_stays(
+    image, name, line, hook_stays
+):
+    image.slurm_conf(GLOBS)
+    image.configure(pyxis={"importer": True})
+    image.install()
+    image.write(f"/etc/slurm/{name}", f"{line}\n")
+    image.write("/etc/slurm/plugstack.conf" if hook_stays else "/etc/slurm/slurm.conf", "")
+    said = image.uninstall()
+    assert f"{IMPORTER} stays: Slurm's settings may name it, and cannot be read (/etc/slurm/{name}:1" in said
+    assert not (image / "/etc/cron.d/enroot-lifecycle").exists()
+    left = [(image / path).read_bytes() for path in (PROLOG, EPILOG) if (image / path).exists()]
+    assert left == ([contents.PLACEHOLDER.data] * 2 if hook_stays else [])
+    image.write(f"/etc/slurm/{name}", "")
+    image.uninstall()
+    assert [path for path in image.contents() if "enroot-lifecycle" in path] == []
+
+
 def test_no_temporary_file_ever_matches_slurms_glob(image):
     """A kill may come between any two calls, so each look shows what one would leave."""
     image.slurm_conf(GLOBS)

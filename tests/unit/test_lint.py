@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.lint import checks as lint
+from enroot_lifecycle.lint import job_script
 from enroot_lifecycle.lint.checks import check_file
-from enroot_lifecycle.site import batch_script, flow
+from enroot_lifecycle.site import flow
 from harness.manual import findings_on
 from harness.node_image import run
 from harness.product import CHECKOUT
@@ -238,7 +239,7 @@ TOKENS = """
 @given(st.lists(st.sampled_from(TOKENS.split()), max_size=12))
 def test_any_text_is_read_or_refused(tokens):
     with contextlib.suppress(BadInput):
-        script = batch_script.read(" ".join(tokens))
+        script = job_script.read(" ".join(tokens))
         assert all(problem in lint.PROBLEMS for check in lint.CHECKS for problem, _, _ in check(script))
 
 

@@ -8,8 +8,8 @@ from enroot_lifecycle.cli.nodes import across_nodes
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.examine import STATUS_NAMES, UNKNOWN, Report, examine
+from enroot_lifecycle.doctor.facts import gather
 from enroot_lifecycle.doctor.smoke import smoke
-from enroot_lifecycle.doctor.subject import gather
 from enroot_lifecycle.errors import BadInput, explain
 
 

@@ -7,7 +7,7 @@ import re
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.config.template import in_home, is_personal, is_within
 from enroot_lifecycle.doctor import problems
-from enroot_lifecycle.doctor.subject import Findings, Skipped, Subject
+from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.site import rooted
 from enroot_lifecycle.site.enroot_conf import PATH_KEYS, is_wrapper
@@ -20,16 +20,16 @@ SWITCH = re.compile(
 USERNS = "apparmor_restrict_unprivileged_userns"
 
 
-def enroot_installed(subject: Subject) -> Findings:
-    program = subject.settings.enroot.program
+def enroot_installed(facts: Facts) -> Findings:
+    program = facts.settings.enroot.program
     places = [program] if program else ["/usr/bin/enroot", "/usr/local/bin/enroot"]
-    real = (path for path in places if not is_wrapper(subject.root, path))
-    if not subject.site.enroot and not any(rooted.is_executable(subject.root, path) for path in real):
+    real = (path for path in places if not is_wrapper(facts.root, path))
+    if not facts.site.enroot and not any(rooted.is_executable(facts.root, path) for path in real):
         yield problems.ENROOT_MISSING.at(places[0], None, "enroot is not installed")
 
 
-def enroot_settings(subject: Subject) -> Findings:
-    conf = subject.site.enroot_conf
+def enroot_settings(facts: Facts) -> Findings:
+    conf = facts.site.enroot_conf
     for each in conf.ignored:
         message = f"{each.setting.key}: {each.reason}"
         yield problems.ENROOT_SETTING_IGNORED.at(each.setting.file, each.setting.line, message, each.fix)
@@ -41,64 +41,63 @@ def enroot_settings(subject: Subject) -> Findings:
             yield problems.ENROOT_SETTING_MISREAD.at(*place, f"{key} {setting.value} turns it on", "write no")
 
 
-def enroot_paths(subject: Subject) -> Findings:
+def enroot_paths(facts: Facts) -> Findings:
     for name, key in PATH_KEYS.items():
-        if not (ours := getattr(subject.settings.paths, name)):
+        if not (ours := getattr(facts.settings.paths, name)):
             continue
         try:
-            if (theirs := subject.site.enroot_conf.template(name)) == ours:
+            if (theirs := facts.site.enroot_conf.template(name)) == ours:
                 continue
             message, fix = f"{key} is {spell(theirs)}, but paths.{name} is {spell(ours)}", ""
         except BadInput as error:
             message, fix = f"{key}: {error.message}", error.hint
-        yield problems.PATH_DIFFERS.at(*subject.enroot_place(name), message, fix)
+        yield problems.PATH_DIFFERS.at(*facts.enroot_place(name), message, fix)
 
 
-def path_choices(subject: Subject) -> Findings:
+def path_choices(facts: Facts) -> Findings:
     for name in ("runtime", "cache", "data"):
-        if is_within(subject.enroot_path(name), "/run/user"):
+        if is_within(facts.enroot_path(name), "/run/user"):
             message = f"{PATH_KEYS[name]} is in /run/user, which logind mounts over and removes"
-            yield problems.PATH_UNDER_LOGIND.at(*subject.enroot_place(name), message)
-    if in_home(subject.enroot_path("data")):
-        yield problems.DATA_IN_HOME.at(*subject.enroot_place("data"), "containers lie in home directories")
-    elif not is_personal(data := subject.enroot_path("data")):
+            yield problems.PATH_UNDER_LOGIND.at(*facts.enroot_place(name), message)
+    if in_home(facts.enroot_path("data")):
+        yield problems.DATA_IN_HOME.at(*facts.enroot_place("data"), "containers lie in home directories")
+    elif not is_personal(data := facts.enroot_path("data")):
         message = f"users share {spell(data)}, and so the names of their containers"
-        yield problems.DATA_SHARED.at(*subject.enroot_place("data"), message)
-    if not is_personal(cache := subject.enroot_path("cache")):
+        yield problems.DATA_SHARED.at(*facts.enroot_place("data"), message)
+    if not is_personal(cache := facts.enroot_path("cache")):
         message = f"users share {spell(cache)}, where a layer may be readable by its owner alone"
-        yield problems.CACHE_SHARED.at(*subject.enroot_place("cache"), message)
+        yield problems.CACHE_SHARED.at(*facts.enroot_place("cache"), message)
 
 
-def restrict_dev(subject: Subject) -> Findings:
-    if subject.site.enroot_conf.is_on(key := "ENROOT_RESTRICT_DEV"):
-        yield problems.RESTRICT_DEV.at(*subject.enroot_place(key), f"{key} is on")
+def restrict_dev(facts: Facts) -> Findings:
+    if facts.site.enroot_conf.is_on(key := "ENROOT_RESTRICT_DEV"):
+        yield problems.RESTRICT_DEV.at(*facts.enroot_place(key), f"{key} is on")
 
 
-def squash_options(subject: Subject) -> Findings:
-    conf, pyxis = subject.site.enroot_conf, subject.site.plugstack.pyxis
+def squash_options(facts: Facts) -> Findings:
+    conf, pyxis = facts.site.enroot_conf, facts.site.plugstack.pyxis
     options = conf.settings.get(key := "ENROOT_SQUASH_OPTIONS")
     is_default = not options or options.value.removesuffix(" -exit-on-error") == "-comp lzo -noD"
     if not is_default or (pyxis and pyxis.entry.options.get("importer")):
         return
     nodes = [
-        node.options.get("cpus") or node.options.get("procs", "")
-        for node in subject.site.slurm.all("NodeName")
+        node.options.get("cpus") or node.options.get("procs", "") for node in facts.site.slurm.all("NodeName")
     ]
     counts = [int(count) for count in nodes if is_number(count)]
-    if subject.mounts and not counts:
+    if facts.mounts and not counts:
         counts.append(os.cpu_count() or 1)
     if (cap := conf.settings.get("ENROOT_MAX_PROCESSORS")) and is_number(cap.value):
         counts.append(int(cap.value))
     if counts and min(counts) <= FEW_CPUS:
         message = f"{key} is at its default, and an import may have only {min(counts)} CPUs"
-        yield problems.SLOW_IMPORTS.at(*subject.enroot_place(key), message)
+        yield problems.SLOW_IMPORTS.at(*facts.enroot_place(key), message)
 
 
-def _userns_restriction(subject: Subject) -> tuple[str, int | None] | None:
-    root, switch = subject.root, f"/proc/sys/kernel/{USERNS}"
+def _userns_restriction(facts: Facts) -> tuple[str, int | None] | None:
+    root, switch = facts.root, f"/proc/sys/kernel/{USERNS}"
     if rooted.exists(root, switch):
         return (switch, None) if rooted.read_text(root, switch).strip() == "1" else None
-    if subject.mounts:
+    if facts.mounts:
         return None
     # Of two files with one name /etc's holds, and of two names the later.
     files = {
@@ -118,12 +117,12 @@ def _userns_restriction(subject: Subject) -> tuple[str, int | None] | None:
     return found[-1][1:] if found[-1][0] == "1" else None
 
 
-def apparmor(subject: Subject) -> Findings:
-    if not (place := _userns_restriction(subject)):
+def apparmor(facts: Facts) -> Findings:
+    if not (place := _userns_restriction(facts)):
         return
-    for path in rooted.glob(subject.root, "/etc/apparmor.d/*"):
-        real = rooted.under(subject.root, path)
-        if real.is_file() and os.access(real, os.R_OK) and b"enroot" in rooted.read_bytes(subject.root, path):
+    for path in rooted.glob(facts.root, "/etc/apparmor.d/*"):
+        real = rooted.under(facts.root, path)
+        if real.is_file() and os.access(real, os.R_OK) and b"enroot" in rooted.read_bytes(facts.root, path):
             return
     yield problems.APPARMOR_USERNS.at(*place, f"kernel.{USERNS} is 1, and no profile names enroot")
 

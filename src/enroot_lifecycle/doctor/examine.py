@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from enroot_lifecycle.doctor import access, enroot, hooks, node, pyxis, service, slurm
-from enroot_lifecycle.doctor.subject import Skipped, Subject, gather
-from enroot_lifecycle.doctor.ways import Ways, ways
+from enroot_lifecycle.doctor.facts import Facts, Skipped, gather
+from enroot_lifecycle.doctor.strategy import Strategy, choose_strategy
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
@@ -34,7 +34,7 @@ class Report:
     # Each with the name of the check and the reason.
     skipped: list[dict[str, str]] = field(default_factory=list)
     errors: list[dict[str, str]] = field(default_factory=list)
-    containers: Ways | None = None
+    containers: Strategy | None = None
     # Of --smoke: how its unchanged step got its container, the reason in the log, and what else passed.
     smoke: dict[str, str] | None = None
 
@@ -74,13 +74,13 @@ class Report:
         )
 
 
-def judge(subject: Subject) -> Report:
+def judge(facts: Facts) -> Report:
     report = Report()
     for check in CHECKS:
         with _checking(report, check.__name__.replace("_", "-")):
-            report.findings += check(subject)
+            report.findings += check(facts)
     with _checking(report, "containers"):
-        report.containers = ways(subject, report.findings)
+        report.containers = choose_strategy(facts, report.findings)
     return report
 
 
@@ -106,4 +106,4 @@ def examine(root: Path, cluster: str | None, seconds: float) -> Report:
 
     found = in_child(work, Deadline(seconds), "examining the node")
     findings, made = [Finding(**each) for each in found["findings"]], found["containers"]
-    return Report(findings, found["skipped"], found["errors"], made and Ways(**made))
+    return Report(findings, found["skipped"], found["errors"], made and Strategy(**made))

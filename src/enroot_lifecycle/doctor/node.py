@@ -8,7 +8,7 @@ from enroot_lifecycle import text
 from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.config.template import fixed_part, in_home
 from enroot_lifecycle.doctor import problems
-from enroot_lifecycle.doctor.subject import Findings, Subject
+from enroot_lifecycle.doctor.facts import Facts, Findings
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux import cgroups
 from enroot_lifecycle.linux.clock import Deadline
@@ -16,7 +16,7 @@ from enroot_lifecycle.linux.confine import confined
 from enroot_lifecycle.linux.mounts import IN_RAM, LOCAL, MountTable, lineage
 from enroot_lifecycle.linux.paths import is_sealed
 from enroot_lifecycle.linux.space import measure, space_at
-from enroot_lifecycle.setup.mending import give_to_root, owner_of, way_to
+from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_of
 from enroot_lifecycle.site import plugstack, rooted
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import store_places
@@ -35,12 +35,12 @@ def real_path(path: str, mounts: MountTable) -> str:
     return os.path.realpath(path) if mounts.is_local(path) else path
 
 
-def data_file_system(subject: Subject) -> Findings:
-    mounts, template = subject.live(), subject.enroot_path("data")
+def data_file_system(facts: Facts) -> Findings:
+    mounts, template = facts.live(), facts.enroot_path("data")
     if in_home(template):
         return
-    place, data = subject.enroot_place("data"), real_path(fixed_part(template), mounts)
-    store = real_path(subject.store, mounts)
+    place, data = facts.enroot_place("data"), real_path(fixed_part(template), mounts)
+    store = real_path(facts.store, mounts)
     kind = mounts.covering(data).kind
     if kind not in LOCAL and kind != "unknown":
         yield problems.DATA_ON_NETWORK.at(*place, f"{data} is on {kind}, which other nodes may share")
@@ -52,11 +52,11 @@ def data_file_system(subject: Subject) -> Findings:
         yield problems.DATA_IN_RAM.at(*place, f"{data} is on {kind}, and holds {amount} of memory")
 
 
-def store_place(subject: Subject) -> Findings:
-    mounts, paths = subject.live(), subject.settings.paths
-    if not subject.cluster_path or subject.settings.precreate.strategy == "extract":
+def store_place(facts: Facts) -> Findings:
+    mounts, paths = facts.live(), facts.settings.paths
+    if not facts.cluster_path or facts.settings.precreate.strategy == "extract":
         return
-    place, best = subject.store, store_places(paths)[0]
+    place, best = facts.store, store_places(paths)[0]
     disk, data_disk = (mounts.covering(real_path(path, mounts)) for path in (place, os.path.dirname(best)))
     if place != best and disk.device != data_disk.device:
         message = (
@@ -64,13 +64,13 @@ def store_place(subject: Subject) -> Findings:
             f" so the store is in {place}, on {disk.point}"
         )
         yield problems.STORE_ELSEWHERE.at(
-            *subject.enroot_place("data"), message, _closing(os.path.dirname(best))
+            *facts.enroot_place("data"), message, _closing(os.path.dirname(best))
         )
 
 
-def store_stranded(subject: Subject) -> Findings:
-    subject.as_root()
-    paths = subject.settings.paths
+def store_stranded(facts: Facts) -> Findings:
+    facts.as_root()
+    paths = facts.settings.paths
     for store in stranded.find(paths, State(paths.state, create=False)):
         message = "users can now change this store or a directory above it, so it is no longer used"
         sealed = is_sealed(store.status)
@@ -84,7 +84,7 @@ def store_stranded(subject: Subject) -> Findings:
 
 def _closing(directory: str) -> str:
     """The sticky bit leaves users their right to make directories."""
-    way = [(path, os.lstat(path)) for path in way_to(directory)]
+    way = [(path, os.lstat(path)) for path in existing_ancestors(directory)]
     if stat.S_ISLNK(way[-1][1].st_mode):
         return (
             f"set paths.store: {way[-1][0]} is a link of {owner_of(way[-1][0])}, which root does not follow"
@@ -94,14 +94,14 @@ def _closing(directory: str) -> str:
         for path, status in way
         if status.st_uid or (status.st_mode & 0o022 and not status.st_mode & 0o1000)
     ]
-    return give_to_root(loose, "root", "+t")
+    return chown_command(loose, "root", "+t")
 
 
-def pyxis_runtime_path(subject: Subject) -> Findings:
-    subject.live()
-    if not (pyxis := subject.site.plugstack.pyxis):
+def pyxis_runtime_path(facts: Facts) -> Findings:
+    facts.live()
+    if not (pyxis := facts.site.plugstack.pyxis):
         return
-    for each in way_to(path := pyxis.runtime_path):
+    for each in existing_ancestors(path := pyxis.runtime_path):
         status = os.lstat(each)
         # A site may keep a directory for one group, which its users then have.
         if stat.S_ISDIR(status.st_mode) and not status.st_mode & (0o011 if status.st_gid else 0o001):
@@ -109,7 +109,7 @@ def pyxis_runtime_path(subject: Subject) -> Findings:
                 f"{each} belongs to {owner_of(each)}, with mode {stat.S_IMODE(status.st_mode):04o},"
                 f" so users cannot reach Pyxis's runtime_path, and cannot import"
             )
-            yield problems.DIRECTORY_BLOCKED.at(each, None, message, give_to_root([each], "root:", "755"))
+            yield problems.DIRECTORY_BLOCKED.at(each, None, message, chown_command([each], "root:", "755"))
             return
     if os.path.isdir(path):
         return
@@ -120,9 +120,9 @@ def pyxis_runtime_path(subject: Subject) -> Findings:
         yield problems.PYXIS_RUNTIME_PARENT.at(*place, f"{parent} is not there, and Pyxis makes only {path}")
 
 
-def pyxis_runtime_space(subject: Subject) -> Findings:
-    subject.live()
-    pyxis = subject.site.plugstack.pyxis
+def pyxis_runtime_space(facts: Facts) -> Findings:
+    facts.live()
+    pyxis = facts.site.plugstack.pyxis
     if not pyxis or not pyxis.runtime_path.startswith("/"):
         return
     if pyxis.entry.options.get("importer") or pyxis.entry.options.get("use_enroot_load") in plugstack.YES:
@@ -135,44 +135,44 @@ def pyxis_runtime_space(subject: Subject) -> Findings:
         yield problems.PYXIS_RUNTIME_SMALL.at(pyxis.entry.file, pyxis.entry.line, message)
 
 
-def confinement(subject: Subject) -> Findings:
-    subject.as_root()
-    limits, deadline = limits_of(subject.settings), Deadline(MEASURE_SECONDS)
+def confinement(facts: Facts) -> Findings:
+    facts.as_root()
+    limits, deadline = limits_of(facts.settings), Deadline(MEASURE_SECONDS)
     if lacking := confined(lambda lacking: lacking, limits, deadline, "trying the limits"):
         place = cgroups.TOP if "cgroup" in lacking[0] else "/proc/self/ns"
         message = f"work for a user outside their job gets no {', no '.join(lacking)}"
         yield problems.CONFINEMENT_LACKING.at(place, None, message)
 
 
-def lazy_reader(subject: Subject) -> Findings:
-    if subject.settings.precreate.first_use != "lazy":
+def lazy_reader(facts: Facts) -> Findings:
+    if facts.settings.precreate.first_use != "lazy":
         return
-    subject.live()
+    facts.live()
     try:
         lazy.require_suitable(Deadline(MEASURE_SECONDS))
         os.close(os.open("/dev/fuse", os.O_RDWR))
     except (OSError, Failure) as error:
-        yield problems.LAZY_UNAVAILABLE.at(subject.cluster_path or "", None, explain(error).message)
+        yield problems.LAZY_UNAVAILABLE.at(facts.cluster_path or "", None, explain(error).message)
 
 
-def sweeper_scheduled(subject: Subject) -> Findings:
-    if not rooted.exists(subject.root, schedule := SCHEDULES[subject.settings.sweep.scheduler]):
+def sweeper_scheduled(facts: Facts) -> Findings:
+    if not rooted.exists(facts.root, schedule := SCHEDULES[facts.settings.sweep.scheduler]):
         yield problems.SWEEPER_NOT_SCHEDULED.at(schedule, None, "nothing starts the sweeper")
 
 
-def sweeper_ran(subject: Subject) -> Findings:
-    subject.live()
-    sweep = subject.settings.sweep
-    if not rooted.exists(subject.root, schedule := SCHEDULES[sweep.scheduler]):
+def sweeper_ran(facts: Facts) -> Findings:
+    facts.live()
+    sweep = facts.settings.sweep
+    if not rooted.exists(facts.root, schedule := SCHEDULES[sweep.scheduler]):
         return
-    note, now = State(subject.settings.paths.state, create=False).note("sweep"), time.time()
+    note, now = State(facts.settings.paths.state, create=False).note("sweep"), time.time()
     last, good = (value if isinstance(value := note.get(key), int | float) else 0 for key in ("time", "good"))
     # A sweep may start anywhere in its interval, so two may lie nearly two intervals apart.
     overdue = now - 2 * sweep.interval - sweep.timeout
     if last and good < overdue < last:
         since = f"for {text.duration(now - good)}" if good else "so far"
         yield problems.SWEEPER_NOT_RUNNING.at(schedule, None, f"every sweep has failed {since}")
-    elif (last or rooted.under(subject.root, schedule).stat().st_mtime) < overdue:
+    elif (last or rooted.under(facts.root, schedule).stat().st_mtime) < overdue:
         message = f"the last sweep was {text.duration(now - last)} ago" if last else "no sweep has ever run"
         yield problems.SWEEPER_NOT_RUNNING.at(schedule, None, message)
 

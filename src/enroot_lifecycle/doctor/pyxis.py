@@ -5,13 +5,13 @@ import posixpath
 from enroot_lifecycle.config.settings import IMPORTER
 from enroot_lifecycle.config.template import is_within
 from enroot_lifecycle.doctor import problems
-from enroot_lifecycle.doctor.subject import Findings, Skipped, Subject
+from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
 from enroot_lifecycle.site import plugstack, rooted
 from enroot_lifecycle.site.enroot_conf import PATH_KEYS
 
 
-def plugstack_lines(subject: Subject) -> Findings:
-    stack = subject.site.plugstack
+def plugstack_lines(facts: Facts) -> Findings:
+    stack = facts.site.plugstack
     for entry, why in stack.faults:
         yield problems.PLUGSTACK_LINE.at(entry.file, entry.line, why)
     if not (stack.pyxis or stack.spoiled):
@@ -21,10 +21,10 @@ def plugstack_lines(subject: Subject) -> Findings:
         yield problems.PYXIS_MISSING.at(entry.file, entry.line, f"this node lacks {entry.value}")
 
 
-def pyxis_settings(subject: Subject) -> Findings:
-    if not (pyxis := subject.site.plugstack.pyxis):
+def pyxis_settings(facts: Facts) -> Findings:
+    if not (pyxis := facts.site.plugstack.pyxis):
         return
-    ours, place = subject.settings.pyxis, (pyxis.entry.file, pyxis.entry.line)
+    ours, place = facts.settings.pyxis, (pyxis.entry.file, pyxis.entry.line)
     if pyxis.scope != ours.container_scope:
         message = f"container_scope is {pyxis.scope}, but {ours.container_scope} in the cluster file"
         yield problems.SCOPE_DIFFERS.at(*place, message)
@@ -32,47 +32,47 @@ def pyxis_settings(subject: Subject) -> Findings:
         message = f"runtime_path is {pyxis.runtime_path}, but {ours.runtime_path} in the cluster file"
         yield problems.PYXIS_SETTING_DIFFERS.at(*place, message)
     importer = pyxis.entry.options.get("importer")
-    is_ours = rooted.same_file(subject.root, importer or "", IMPORTER)
-    if subject.cluster_path and ours.importer and not is_ours and not pyxis.refuses_importer:
+    is_ours = rooted.same_file(facts.root, importer or "", IMPORTER)
+    if facts.cluster_path and ours.importer and not is_ours and not pyxis.refuses_importer:
         yield problems.PYXIS_SETTING_DIFFERS.at(
             *place, f"pyxis.importer is true, but importer={IMPORTER} is not here"
         )
-    if importer and not rooted.is_executable(subject.root, importer):
+    if importer and not rooted.is_executable(facts.root, importer):
         yield problems.PLUGSTACK_LINE.at(*place, f"this node lacks the importer {importer}")
     if pyxis.entry.options.get("execute_entrypoint") in plugstack.YES:
         yield problems.ENTRYPOINT.at(*place, "execute_entrypoint is on")
 
 
-def job_scope(subject: Subject) -> Findings:
-    pyxis, conf = subject.site.plugstack.pyxis, subject.site.enroot_conf
+def job_scope(facts: Facts) -> Findings:
+    pyxis, conf = facts.site.plugstack.pyxis, facts.site.enroot_conf
     if not pyxis or pyxis.scope != "job":
         return
     for name in ("runtime", "cache", "data"):
-        if PATH_KEYS[name] in conf.settings and subject.enroot_path(name).startswith("{home}"):
+        if PATH_KEYS[name] in conf.settings and facts.enroot_path(name).startswith("{home}"):
             message = f"{PATH_KEYS[name]} needs HOME, which Pyxis's epilog lacks under container_scope=job"
-            yield problems.JOB_SCOPE_DRAINS.at(*subject.enroot_place(name), message)
+            yield problems.JOB_SCOPE_DRAINS.at(*facts.enroot_place(name), message)
     runtime = conf.settings.get(PATH_KEYS["runtime"])
     if not runtime or "XDG_RUNTIME_DIR" in runtime.value or is_within(runtime.value, "/run/user"):
         message = "Pyxis's epilog may find no runtime directory under container_scope=job"
-        yield problems.JOB_SCOPE_DRAINS.at(*subject.enroot_place("runtime"), message)
+        yield problems.JOB_SCOPE_DRAINS.at(*facts.enroot_place("runtime"), message)
 
 
-def other_plugins(subject: Subject) -> Findings:
-    stack = subject.site.plugstack
+def other_plugins(facts: Facts) -> Findings:
+    stack = facts.site.plugstack
     if not stack.pyxis or stack.pyxis.entry.options.get("sbatch_support") in plugstack.NO:
         return
     for entry in stack.others:
-        if plugstack.has_job_prolog(entry, subject.site.slurm, subject.root):
+        if plugstack.has_job_prolog(entry, facts.site.slurm, facts.root):
             message = f"{entry.value} has a job prolog, so Slurm hides Pyxis's options from ours"
             yield problems.SPANK_PROLOG.at(entry.file, entry.line, message)
 
 
-def pyxis_version(subject: Subject) -> Findings:
-    if not (pyxis := subject.site.plugstack.pyxis) or not pyxis.plugin:
+def pyxis_version(facts: Facts) -> Findings:
+    if not (pyxis := facts.site.plugstack.pyxis) or not pyxis.plugin:
         return
     if not pyxis.version:
         raise Skipped(f"{pyxis.plugin} does not tell its version")
-    features = {"NAME:no_exec": 14, **({"pyxis.importer": 21} if subject.settings.pyxis.importer else {})}
+    features = {"NAME:no_exec": 14, **({"pyxis.importer": 21} if facts.settings.pyxis.importer else {})}
     for feature, minor in features.items():
         if pyxis.version < (0, minor):
             message = f"{feature} needs Pyxis 0.{minor}, and this is {'.'.join(map(str, pyxis.version))}"

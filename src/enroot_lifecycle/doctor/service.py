@@ -4,24 +4,24 @@ from importlib.metadata import version
 
 from enroot_lifecycle.config.settings import WRAPPER
 from enroot_lifecycle.doctor import problems
-from enroot_lifecycle.doctor.subject import Findings, Skipped, Subject
+from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.setup import public_wrapper
 from enroot_lifecycle.site import enroot_conf, rooted
 from enroot_lifecycle.stack import slurmd
 
 
-def _is_wanted(subject: Subject) -> bool:
-    return bool(subject.cluster_path) and subject.settings.enroot.wrapper
+def _is_wanted(facts: Facts) -> bool:
+    return bool(facts.cluster_path) and facts.settings.enroot.wrapper
 
 
-def wrapper_found(subject: Subject) -> Findings:
-    if not _is_wanted(subject):
+def wrapper_found(facts: Facts) -> Findings:
+    if not _is_wanted(facts):
         return
-    if not rooted.is_executable(subject.root, WRAPPER):
+    if not rooted.is_executable(facts.root, WRAPPER):
         yield problems.WRAPPER_NOT_FOUND.at(WRAPPER, None, "is not an executable file")
         return
-    subject.live()
+    facts.live()
     if (found := slurmd.finds_wrapper()) is None:
         raise Skipped("needs a running slurmd, and root to read its environment")
     if not found:
@@ -30,21 +30,21 @@ def wrapper_found(subject: Subject) -> Findings:
         )
 
 
-def epilog_finds_wrapper(subject: Subject) -> Findings:
-    if not _is_wanted(subject) or subject.settings.pyxis.container_scope != "job":
+def epilog_finds_wrapper(facts: Facts) -> Findings:
+    if not _is_wanted(facts) or facts.settings.pyxis.container_scope != "job":
         return
-    if enroot_conf.finds_wrapper(subject.root, slurmd.EPILOG_PATH):
+    if enroot_conf.finds_wrapper(facts.root, slurmd.EPILOG_PATH):
         return
     message = "under container_scope=job an overlay needs the wrapper here, where Pyxis's epilog looks"
-    obstacle = public_wrapper.obstacle(subject.root)
+    obstacle = public_wrapper.obstacle(facts.root)
     fix = f"{obstacle}: make room there and run `install`, or use container_scope=global" if obstacle else ""
     yield problems.EPILOG_MISSES_WRAPPER.at(public_wrapper.PATH, None, message, fix)
 
 
-def service_answers(subject: Subject) -> Findings:
-    if not _is_wanted(subject):
+def service_answers(facts: Facts) -> Findings:
+    if not _is_wanted(facts):
         return
-    subject.live()
+    facts.live()
     try:
         running = client.ping()
     except client.Unserved as why:

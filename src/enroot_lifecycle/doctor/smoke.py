@@ -12,8 +12,8 @@ from pathlib import Path
 
 from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.examine import Report
-from enroot_lifecycle.doctor.subject import Subject
-from enroot_lifecycle.doctor.ways import OVERLAYS
+from enroot_lifecycle.doctor.facts import Facts
+from enroot_lifecycle.doctor.strategy import OVERLAYS
 from enroot_lifecycle.errors import BadInput, Failure, TimedOut
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.account import current_account
@@ -34,35 +34,35 @@ class _Broken(Failure):
     """The job ran, and showed a fault. Any other failure leaves the question open."""
 
 
-def smoke(subject: Subject, report: Report) -> None:
-    if not subject.cluster_path:
+def smoke(facts: Facts, report: Report) -> None:
+    if not facts.cluster_path:
         raise BadInput("--smoke needs a cluster file", "run `enroot-lifecycle install` first")
     # job_container/tmpfs would hide /tmp from the job.
     with tempfile.TemporaryDirectory(prefix="enroot-lifecycle-smoke-", dir="/var/tmp") as directory:
         image = _build_image(Path(directory))
-        job, node = _allocate(subject, image)
+        job, node = _allocate(facts, image)
         try:
             try:
-                container = _use(subject, job, image)
-                step = _unchanged_step(subject, job, image)
+                container = _use(facts, job, image)
+                step = _unchanged_step(facts, job, image)
                 ran = (
                     f"job {job} of {current_account().name} on {node} got the container that it requested,"
                     " and a second step saw what the first wrote there"
                 )
                 report.smoke = step | {"ran": ran}
             finally:
-                _slurm(subject, ["scancel", job])
-            _await_removal(subject, container)
+                _slurm(facts, ["scancel", job])
+            _await_removal(facts, container)
             report.smoke["ran"] += "; the epilog removed it"
             if step["way"] == "unpacked" and report.containers and report.containers.steps in OVERLAYS:
                 message = (
                     f"job {job}: an unchanged step got no overlay: {step['reason'] or 'the log is silent'}"
                 )
                 fix = f"read `enroot-lifecycle log --job {job}`"
-                report.findings.append(problems.NO_OVERLAYS.at(subject.cluster_path, None, message, fix))
+                report.findings.append(problems.NO_OVERLAYS.at(facts.cluster_path, None, message, fix))
         except _Broken as error:
             message = f"job {job}: {error.message}"
-            report.findings.append(problems.SMOKE_FAILED.at(subject.cluster_path, None, message))
+            report.findings.append(problems.SMOKE_FAILED.at(facts.cluster_path, None, message))
 
 
 def _build_image(directory: Path) -> Path:
@@ -80,16 +80,16 @@ def _build_image(directory: Path) -> Path:
     return image
 
 
-def _slurm(subject: Subject, command: Sequence[str]) -> programs.Ran:
+def _slurm(facts: Facts, command: Sequence[str]) -> programs.Ran:
     # SALLOC_PARTITION and SALLOC_ACCOUNT pass, but not the variables of a job that we may be in.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-    preferred = subject.settings.slurm.bin_dir
-    bin_dir = find_bin_dir(subject.root, subject.site.slurm, preferred) or preferred
+    preferred = facts.settings.slurm.bin_dir
+    bin_dir = find_bin_dir(facts.root, facts.site.slurm, preferred) or preferred
     try:
         return programs.run(
             ["env", "--chdir=/", f"{bin_dir}/{command[0]}", *command[1:]],
             Deadline(STEP_SECONDS),
-            environment=environment | {"SLURM_CONF": subject.site.slurm.path},
+            environment=environment | {"SLURM_CONF": facts.site.slurm.path},
             check=False,
         )
     except TimedOut:
@@ -100,16 +100,16 @@ def _last_words(ran: programs.Ran) -> str:
     return shorten("; ".join(ran.complaints.strip().splitlines()), 600) or ran.last_words
 
 
-def _allocate(subject: Subject, image: Path) -> tuple[str, str]:
+def _allocate(facts: Facts, image: Path) -> tuple[str, str]:
     host = os.uname().nodename.partition(".")[0]
-    node = [*_slurm(subject, ["scontrol", "show", "aliases", host]).output.split(), host][0]
+    node = [*_slurm(facts, ["scontrol", "show", "aliases", host]).output.split(), host][0]
     options = [
         f"--immediate={QUEUE_SECONDS}",
         "--time=5",
         "--job-name=enroot-lifecycle-smoke",
         f"--nodelist={node}",
     ]
-    result = _slurm(subject, ["salloc", "--no-shell", *options, f"--comment=enroot:{LABEL}={image}"])
+    result = _slurm(facts, ["salloc", "--no-shell", *options, f"--comment=enroot:{LABEL}={image}"])
     if not (granted := re.search(r"Granted job allocation (\d+)", result.complaints)):
         raise Failure(
             f"cannot start a job on {node}: {_last_words(result)}",
@@ -118,53 +118,51 @@ def _allocate(subject: Subject, image: Path) -> tuple[str, str]:
     return granted[1], node
 
 
-def _step(subject: Subject, job: str, doing: str, *arguments: str) -> str:
-    if (result := _slurm(subject, ["srun", f"--jobid={job}", "--ntasks=1", *arguments])).status:
+def _step(facts: Facts, job: str, doing: str, *arguments: str) -> str:
+    if (result := _slurm(facts, ["srun", f"--jobid={job}", "--ntasks=1", *arguments])).status:
         raise _Broken(f"cannot {doing}: {_last_words(result)}")
     return result.output
 
 
-def _use(subject: Subject, job: str, image: Path) -> str:
-    settings, name = subject.settings, f"{LABEL}_{job}"
+def _use(facts: Facts, job: str, image: Path) -> str:
+    settings, name = facts.settings, f"{LABEL}_{job}"
     data = current_account().expand(settings.paths.data)
     container = f"{data}/{directory_name(name, int(job), settings.pyxis.container_scope)}"
     # Without PrologFlags=Alloc, the prolog waits for the first step.
-    _step(subject, job, "run a step", "/bin/true")
+    _step(facts, job, "run a step", "/bin/true")
     # enroot must not run before the prolog has: as root it would make parents that lock the users out.
     if not settings.precreate.cold and os.path.isdir(data):
         ensure = [sys.executable, "-I", "-m", "enroot_lifecycle", "ensure", str(image), "--label", LABEL]
-        _step(subject, job, "ensure the container", *ensure)
+        _step(facts, job, "ensure the container", *ensure)
     elif settings.enroot.wrapper and os.path.isdir(data):
         # The prolog leaves an unpacking to the service, and only a step in a container waits for it.
-        _step(subject, job, "wait for the container", sys.executable, "-I", "-m", "enroot_lifecycle", "ready")
+        _step(facts, job, "wait for the container", sys.executable, "-I", "-m", "enroot_lifecycle", "ready")
     if not os.path.isfile(f"{container}/bin/sh"):
         raise _Broken(f"the prolog did not make {container}")
-    pyxis = subject.site.plugstack.pyxis
+    pyxis = facts.site.plugstack.pyxis
     flag = "" if pyxis and pyxis.version and pyxis.version < (0, 14) else ":no_exec"
     inside = [f"--container-name={name}{flag}", "--container-writable", "/bin/sh", "-c"]
-    _step(subject, job, "write in the container", *inside, "echo >/etc/smoke")
-    _step(subject, job, "see the first step's file from a second", *inside, "test -e /etc/smoke")
+    _step(facts, job, "write in the container", *inside, "echo >/etc/smoke")
+    _step(facts, job, "see the first step's file from a second", *inside, "test -e /etc/smoke")
     return container
 
 
-def _unchanged_step(subject: Subject, job: str, image: Path) -> dict[str, str]:
+def _unchanged_step(facts: Facts, job: str, image: Path) -> dict[str, str]:
     began, reason = time.time(), ""
     script = 'while read -r line; do echo "$line"; done </proc/self/mounts'
-    table = _step(
-        subject, job, "run an unchanged step", f"--container-image={image}", "/bin/sh", "-c", script
-    )
+    table = _step(facts, job, "run an unchanged step", f"--container-image={image}", "/bin/sh", "-c", script)
     source, kind = [("", ""), *re.findall(r"^(\S+) / (\S+)", table, re.MULTILINE)][-1]
     # The data path may itself be on somebody else's overlay.
     ours = (source, kind) == ("enroot-lifecycle", "overlay")
     with suppress(OSError, Failure):
-        for event in events.read(State(subject.settings.paths.state, create=False), os.getuid()):
+        for event in events.read(State(facts.settings.paths.state, create=False), os.getuid()):
             if event["job"] == int(job) and event["time"] >= began and event.get("strategy"):
                 reason = event["reason"]
     return {"way": "overlay" if ours else "fuse" if "squashfuse" in kind else "unpacked", "reason": reason}
 
 
-def _await_removal(subject: Subject, container: str) -> None:
-    deadline = Deadline(subject.settings.cleanup.epilog_timeout + 15)
+def _await_removal(facts: Facts, container: str) -> None:
+    deadline = Deadline(facts.settings.cleanup.epilog_timeout + 15)
     while os.path.lexists(container):
         if not deadline.left():
             raise _Broken(f"the epilog did not remove {container}")

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from enroot_lifecycle.doctor.examine import CRITICAL, OK, STATUS_NAMES, UNKNOWN, WARNING, Report
-from enroot_lifecycle.doctor.ways import Ways
+from enroot_lifecycle.doctor.strategy import Strategy
 from enroot_lifecycle.fleet.answers import Answer, Output, counted, nodes_by_fact, without_name
 from enroot_lifecycle.site.finding import Finding
 
@@ -38,7 +38,7 @@ def _report(found: Mapping[str, Any]) -> Report:
     )
     # An earlier release does not say how it makes containers.
     if made := found.get("containers"):
-        report.containers = Ways(**{field.name: made[field.name] for field in fields(Ways)})
+        report.containers = Strategy(**{field.name: made[field.name] for field in fields(Strategy)})
     # Whatever cannot be printed fails now, while it is still one node's fault.
     list(report.lines())
     return report

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.lint import job_script
 from enroot_lifecycle.lint import names as lint_names
+from enroot_lifecycle.lint.job_script import Option, Script
 from enroot_lifecycle.lint.names import Found
-from enroot_lifecycle.site import batch_script, rooted, shell
-from enroot_lifecycle.site.batch_script import Option, Script
+from enroot_lifecycle.site import rooted, shell
 from enroot_lifecycle.site.finding import Finding, Problem
 from enroot_lifecycle.site.includes import BYTE_ORDER_MARK
 from enroot_lifecycle.stack import requests
@@ -109,7 +110,7 @@ def check_file(path: str) -> list[Finding]:
     if not text.strip():
         raise BadInput(f"{path}: is empty", "check that this is the right file")
     try:
-        script = batch_script.read(text.removeprefix(BYTE_ORDER_MARK).replace("\r\n", "\n"))
+        script = job_script.read(text.removeprefix(BYTE_ORDER_MARK).replace("\r\n", "\n"))
     except shell.Unreadable as error:
         raise BadInput(f"{path}:{error.line}: {error.message}", error.hint) from None
     except BadInput as error:
@@ -128,7 +129,7 @@ def _encoding(text: str) -> Found:
 
 def _blanks(text: str, script: Script) -> Found:
     """What an editor does not show, and text from a web page often has."""
-    launches = [words for words in script.commands if any(w.text in batch_script.LAUNCHERS for w in words)]
+    launches = [words for words in script.commands if any(w.text in job_script.LAUNCHERS for w in words)]
     cut_short = {word.line for words in launches for word in words if {" ", "\t"} & set(word.pieces)}
     for number, line in enumerate(text.split("\n"), 1):
         if number in cut_short and re.search(r"\\[ \t]+(#|\r?$)", line):
@@ -217,7 +218,7 @@ def _dropped_variables(script: Script) -> Found:
         return
     for words in script.commands:
         texts = [word.text for word in words]
-        launch = next((at for at, text in enumerate(texts) if text in batch_script.LAUNCHERS), 0)
+        launch = next((at for at, text in enumerate(texts) if text in job_script.LAUNCHERS), 0)
         for word in words[: None if texts[:1] == ["export"] else launch]:
             if match := DROPPED_VARIABLE.match(word.text):
                 yield DROPPED, word.line, f"Pyxis drops {match[1]} from a job's environment"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.setup import changes, machine, manifest, proof, trust
+from enroot_lifecycle.setup import changes, machine, manifest, self_test, trust
 from enroot_lifecycle.setup.changes import Change
 from enroot_lifecycle.setup.contents import LINKS, SERVICE_UNIT, SOCKET_UNIT, TIMER, UNITS
 from enroot_lifecycle.setup.plan import Plan
@@ -47,7 +47,7 @@ def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change
                 hook: (changes.aside if path in new else changes.locate)(root, path)
                 for hook, path in plan.hooks.items()
             }
-            proof.prove(where, settings, "so nothing was changed")
+            self_test.run_hooks(where, settings, "so nothing was changed")
         for change in noting:
             changes.commit(root, change)
         # The socket before the service, which it would start again.
@@ -79,7 +79,7 @@ def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change
     if live and plan.hooks and plan.changes:
         # What counts is what Slurm will find, and a later change may have undone an earlier one.
         placed = {hook: changes.locate(root, path) for hook, path in plan.hooks.items()}
-        proof.prove(placed, settings, "now that the files are in place")
+        self_test.run_hooks(placed, settings, "now that the files are in place")
 
 
 def _manifest_change(root: Path, wanted: manifest.Manifest) -> list[Change]:

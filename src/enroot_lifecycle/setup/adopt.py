@@ -69,10 +69,9 @@ def _paths(site: Site, draft: Draft) -> None:
         place = setting.place if setting else conf.path
         try:
             if name == "runtime" and conf.is_default(name):
+                cause = "follows each job's XDG_RUNTIME_DIR, which a hook cannot see"
                 raise BadInput(
-                    "is not set, so it " * (not setting)
-                    + "follows each job's XDG_RUNTIME_DIR, which a hook cannot see",
-                    f"make the line `{key} {spell(ours)}`",
+                    cause if setting else f"is not set, so it {cause}", f"make the line `{key} {spell(ours)}`"
                 )
             path = require_own_directory(conf.template(name)) if ours else conf.template(name)
         except BadInput as error:
@@ -138,10 +137,8 @@ def _precreate(site: Site, draft: Draft) -> None:
     else:
         draft.set("cold", False, "under PrologFlags=Serial, one unpacking would hold up every job's hooks")
     limits = _hook_limits(site, "prolog")
-    if (patience := site.slurm.patience()) and cold:
-        limits.append(
-            (patience, site.slurm.path, f"the {patience}s that this Slurm's srun waits for a prolog")
-        )
+    if (wait := site.slurm.srun_wait()) and cold:
+        limits.append((wait, site.slurm.path, f"the {wait}s that this Slurm's srun waits for a prolog"))
     _fit_timeout(draft, "prolog", "timeout", limits, DEFAULTS.precreate.timeout, 0)
 
 

@@ -10,7 +10,7 @@ from enroot_lifecycle.config.file import Cluster
 from enroot_lifecycle.config.resources import shipped
 from enroot_lifecycle.setup import manual, tree
 from enroot_lifecycle.setup.changes import Content
-from enroot_lifecycle.setup.wiring import Wiring, usual_path
+from enroot_lifecycle.setup.placement import Placement, usual_path
 from enroot_lifecycle.site.site_hooks import HOOKS, Hook
 
 TIMER = "enroot-lifecycle-sweep.timer"
@@ -38,22 +38,22 @@ def rendered(cluster: Cluster) -> dict[str, Content]:
     return {file.path: Content(file.text.encode(), file.mode) for file in tree.render(cluster)}
 
 
-def wanted(cluster: Cluster, wirings: Mapping[Hook, Wiring], program: click.Group) -> dict[str, Content]:
+def wanted(cluster: Cluster, places: Mapping[Hook, Placement], program: click.Group) -> dict[str, Content]:
     """In an order in which each file finds what it needs; and no job gets a prolog without an epilog."""
     files = rendered(cluster)
     hooks = {hook: files.pop(usual_path(hook)) for hook in HOOKS}
     schedule = {path: files.pop(path) for path in list(files) if path.startswith(("/etc/cron.d", UNITS))}
     files |= {path: Content(manual.text(kind, program).encode()) for kind, path in manual.PATHS.items()}
     for hook in reversed(HOOKS):
-        files[wirings[hook].path] = hooks[hook]
-        if dispatcher := wirings[hook].dispatcher:
-            files[dispatcher] = _dispatcher(hook, wirings[hook])
+        files[places[hook].path] = hooks[hook]
+        if dispatcher := places[hook].dispatcher:
+            files[dispatcher] = _dispatcher(hook, places[hook])
     links = {link: Content(unit.encode(), mode=None) for unit, link in LINKS.items() if unit in schedule}
     return files | schedule | links
 
 
-def _dispatcher(hook: Hook, wiring: Wiring) -> Content:
+def _dispatcher(hook: Hook, place: Placement) -> Content:
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(shipped("templates")), trim_blocks=True)
     environment.filters["shell"] = shlex.quote
-    text = environment.get_template("dispatcher.j2").render(hook=hook, ours=wiring.path, theirs=wiring.theirs)
+    text = environment.get_template("dispatcher.j2").render(hook=hook, ours=place.path, theirs=place.theirs)
     return Content(text.encode(errors="surrogateescape"), 0o755)

@@ -5,7 +5,7 @@ from pathlib import Path
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.setup import changes, contents, manifest, public_wrapper, slurmd_path, wiring
+from enroot_lifecycle.setup import changes, contents, manifest, placement, public_wrapper, slurmd_path
 from enroot_lifecycle.setup.changes import Change
 from enroot_lifecycle.setup.manual import MARK
 from enroot_lifecycle.site import rooted
@@ -15,9 +15,9 @@ from enroot_lifecycle.site.site_hooks import HOOKS
 def drift(root: Path, cluster: file.Cluster) -> list[Change]:
     wanted, stale = contents.rendered(cluster), contents.template_paths()
     # `install` puts the hooks where the site's slurm.conf finds them.
-    if manifest.read(root).files and (conf := wiring.read_conf(root, cluster.settings)):
-        wirings = wiring.wire(conf, root)
-        wanted |= {wirings[hook].path: wanted.pop(wiring.usual_path(hook)) for hook in HOOKS}
+    if manifest.read(root).files and (conf := placement.read_conf(root, cluster.settings)):
+        places = placement.place_hooks(conf, root)
+        wanted |= {places[hook].path: wanted.pop(placement.usual_path(hook)) for hook in HOOKS}
     if manifest.read(root).files:
         wanted |= public_wrapper.files(root, wanted) | slurmd_path.files(root, cluster.settings)
         stale += slurmd_path.PATHS

@@ -17,10 +17,11 @@ from enroot_lifecycle.setup import (
     contents,
     machine,
     manifest,
+    placement,
     public_wrapper,
     slurmd_path,
-    unmade,
-    wiring,
+    timeouts,
+    tmpfiles,
 )
 from enroot_lifecycle.setup.changes import Change, Content
 from enroot_lifecycle.setup.manifest import Manifest, digest
@@ -50,21 +51,22 @@ def install(
     root: Path, cluster: Cluster, source: str, program: click.Group, replace: bool, keep_service: bool = False
 ) -> Plan:
     """`source` is the file that the cluster was read from."""
-    planner, settings = _Planner(root, cluster.settings, keep_service), cluster.settings
+    settings = cluster.settings
+    planner = _Planner(root, settings, keep_service, placement.read_conf(root, settings))
     plan, conf = planner.plan, planner.conf or SlurmConf(settings.slurm.conf)
     if not planner.conf:
         if machine.is_live(root):
             raise BadInput(f"{conf.path}: no such file", "set slurm.conf in the cluster file")
         plan.notes.append(f"the image has no {conf.path}, so the hooks go to their usual places")
-    wirings = wiring.wire(conf, root)
-    plan.hooks = {hook: each.path for hook, each in wirings.items()}
+    places = placement.place_hooks(conf, root)
+    plan.hooks = {hook: each.path for hook, each in places.items()}
     plan.lines = [
-        *(each.line for each in wirings.values() if each.line),
-        *wiring.timing_lines(conf, settings),
+        *(each.line for each in places.values() if each.line),
+        *timeouts.conf_lines(conf, settings),
     ]
-    plan.notes += [line for each in wirings.values() for line in each.advice]
-    if impatience := wiring.impatience(conf, settings):
-        plan.notes.append(f"warning: {'; '.join(impatience)}")
+    plan.notes += [line for each in places.values() for line in each.advice]
+    if warning := timeouts.srun_gives_up(conf, settings):
+        plan.notes.append(f"warning: {'; '.join(warning)}")
     if not settings.precreate.cold:
         plan.notes.append(
             "precreate.cold is false: the prolog refuses a request for an image that is not warm or trusted,"
@@ -78,7 +80,7 @@ def install(
     plan.notes += slurmd_path.warnings(root, settings) + pattern_warnings(settings)
     if settings.pyxis.importer:
         plan.notes += _importer_advice(root, plugstack.read(conf, root).pyxis)
-    wanted = contents.wanted(cluster, wirings, program)
+    wanted = contents.wanted(cluster, places, program)
     wanted |= public_wrapper.files(root, wanted) | slurmd_path.files(root, settings)
     if rooted.exists(root, PACKAGED):
         # Those in /usr/local would hide the package's, and outlive its upgrades.
@@ -91,7 +93,7 @@ def install(
         planner.put(path, content)
     conflicts = site_hooks.conflicts(conf, root, settings)
     for conflict in {changes.locate(root, each.path): each for each in conflicts}.values():
-        planner.settle(conflict, wiring.movable(conflict, conf, root), replace)
+        planner.resolve_conflict(conflict, placement.movable(conflict, conf, root), replace)
     staying = {changes.locate(root, path) for path in wanted}
     planner.take_away([path for path in planner.ours if changes.locate(root, path) not in staying])
     return planner.finish()
@@ -118,7 +120,10 @@ def uninstall(root: Path, settings: Settings, keep_cluster_file: bool, keep_serv
     # A wrong path in the cluster file must not stand in the way of backing out.
     if not rooted.exists(root, settings.slurm.conf):
         settings = settings.replace(slurm=settings.slurm.replace(conf=slurm_conf.DEFAULT))
-    planner = _Planner(root, settings, keep_service)
+    try:
+        planner = _Planner(root, settings, keep_service, placement.read_conf(root, settings))
+    except BadInput as error:
+        planner = _Planner(root, settings, keep_service, None, _may_name_it(error))
     for path in planner.before.retired:
         planner.restore(path)
     planner.take_away([path for path in planner.ours if path != CLUSTER_FILE])
@@ -128,23 +133,30 @@ def uninstall(root: Path, settings: Settings, keep_cluster_file: bool, keep_serv
         else:
             planner.take_away([CLUSTER_FILE])
     if any(posixpath.basename(path) == site_hooks.OUR_NAME for path in planner.going()):
-        planner.plan.notes += unmade.advice(root, settings, planner.site_prologs())
+        planner.plan.notes += tmpfiles.advice(root, settings, planner.site_prologs())
     return planner.finish()
 
 
+def _may_name_it(error: BadInput) -> str:
+    return f"Slurm's settings may name it, and cannot be read ({error.message}); correct that, {THEN}"
+
+
 class _Planner:
-    def __init__(self, root: Path, settings: Settings, keep_service: bool) -> None:
+    def __init__(
+        self, root: Path, settings: Settings, keep_service: bool, conf: SlurmConf | None, unreadable: str = ""
+    ) -> None:
+        """`unreadable` says why there is no `conf`, where the node has a slurm.conf."""
         self.root, self.plan, self.before = root, Plan(), manifest.read(root)
-        self.keep_service = keep_service
+        self.keep_service, self.unreadable = keep_service, unreadable
         self.noted = {changes.locate(root, path): each for path, each in self.before.files.items()}
         self.placed: dict[Path, str] = {}
-        self.conf, self.slurm = wiring.read_conf(root, settings), settings.slurm
+        self.conf, self.slurm = conf, settings.slurm
         self.routes = self._routes(self.conf) if self.conf else []
         self.files: dict[str, str] = {}
         self.retired = list(self.before.retired)
         # No manifest lists what `render --out /` wrote, and a manifest may be lost.
         reached = [path for _, route in reversed(self.routes) for path in rooted.glob(root, route.pattern)]
-        scripts = [*map(wiring.secluded_path, reversed(HOOKS)), *filter(wiring.is_our_script, reached)]
+        scripts = [*map(placement.private_path, reversed(HOOKS)), *filter(placement.is_our_script, reached)]
         fixed = [*contents.template_paths(), *PATHS.values(), *contents.LINKS.values(), *slurmd_path.PATHS]
         # Links may give a file several paths, and it must be changed once.
         spellings: dict[Path, str] = {}
@@ -157,11 +169,11 @@ class _Planner:
             if (found := changes.read(root, path)) and self._is_ours(path, found)
         }
 
-    def _routes(self, conf: SlurmConf) -> list[tuple[Hook, wiring.Route]]:
-        return [(hook, route) for hook in HOOKS for route in wiring.routes(conf, hook, self.root)]
+    def _routes(self, conf: SlurmConf) -> list[tuple[Hook, placement.Route]]:
+        return [(hook, route) for hook in HOOKS for route in placement.routes(conf, hook, self.root)]
 
     @cached_property
-    def _running_routes(self) -> list[tuple[Hook, wiring.Route]] | Failure:
+    def _running_routes(self) -> list[tuple[Hook, placement.Route]] | Failure:
         path = self.conf.path if self.conf else self.slurm.conf
         try:
             return self._routes(machine.running_conf(self.slurm, path)) if machine.is_live(self.root) else []
@@ -233,33 +245,40 @@ class _Planner:
                 self.files[path] = digest(self.ours[path])
             elif self.keep_service and path in public_wrapper.BOTH:
                 self._replace(path, public_wrapper.leaving(self.ours.get(WRAPPER, self.ours[path])))
-            elif path == IMPORTER and (place := self._importer_named_at()):
+            elif path == IMPORTER and (need := self._need_of_importer()):
                 self.files[path] = digest(self.ours[path])
-                self.plan.notes.append(f"{path} stays: {place} names it; remove that option, {THEN}")
+                self.plan.notes.append(f"{path} stays: {need}")
             elif not (need := self._need_of(path, paths)):
                 self._replace(path, None)
-            elif wiring.script_behind(path):
+            elif placement.script_behind(path):
                 self.files[path] = digest(self.ours[path])
                 self.plan.notes.append(f"{path} stays, and runs the site's script alone: {need}")
             else:
                 self._replace(path, contents.PLACEHOLDER)
                 self.plan.notes.append(f"{path} stays, and does nothing: {need}")
 
-    def _importer_named_at(self) -> str | None:
-        pyxis = plugstack.read(self.conf, self.root).pyxis if self.conf else None
-        return pyxis.entry.place if pyxis and _names_importer(self.root, pyxis) else None
+    def _need_of_importer(self) -> str | None:
+        try:
+            pyxis = plugstack.read(self.conf, self.root).pyxis if self.conf else None
+        except BadInput as error:
+            return _may_name_it(error)
+        if pyxis and _names_importer(self.root, pyxis):
+            return f"{pyxis.entry.place} names it; remove that option, {THEN}"
+        return self.unreadable or None
 
     def _need_of(self, path: str, going: list[str]) -> str | None:
         """Why a hook would fail without the file."""
-        theirs = wiring.script_behind(path)
-        if not wiring.is_our_script(path):
+        theirs = placement.script_behind(path)
+        if not placement.is_our_script(path):
             return None
+        if self.unreadable:
+            return self.unreadable
         if not self.conf and machine.is_live(self.root):
             return "slurm.conf cannot be found, and may name it"
         coming = [change.path for change in self.plan.changes if change.after]
         gone = {changes.locate(self.root, each) for each in going}
 
-        def needs_it(route: wiring.Route) -> bool:
+        def needs_it(route: placement.Route) -> bool:
             matches = [*rooted.glob(self.root, route.pattern), *filter(route.takes, coming)]
             others = {changes.locate(self.root, each) for each in matches} - gone
             return route.links_to(path) or (route.takes(path) and not (others or route.may_be_empty))
@@ -267,7 +286,7 @@ class _Planner:
         for hook, route in self.routes:
             if needs_it(route):
                 if theirs:
-                    self.plan.lines.append(wiring.conf_line(hook.title(), theirs))
+                    self.plan.lines.append(placement.conf_line(hook.title(), theirs))
                 return f"{route.place} names it; {'change' if theirs else 'remove'} that line, {THEN}"
         if isinstance(running := self._running_routes, Failure):
             return f"Slurm may still name it ({running.message}); run this again when scontrol answers"
@@ -275,7 +294,7 @@ class _Planner:
             return f"`scontrol show config` still names it; change the controller's slurm.conf too, {THEN}"
         return None
 
-    def settle(self, conflict: site_hooks.Conflict, movable: bool, replace: bool) -> None:
+    def resolve_conflict(self, conflict: site_hooks.Conflict, movable: bool, replace: bool) -> None:
         guarded = guard.is_guard(self.root, conflict.path)
         path = guard.retired_as(self.root, conflict.path) if guarded else conflict.path
         found = changes.read(self.root, path)
@@ -314,7 +333,7 @@ class _Planner:
         self.retired.remove(path)
         if not (copy or found):
             self.plan.notes.append(f"{path} cannot be restored: its copy in {RETIRED} is gone")
-        elif copy and found and copy != found and guard.SIGN not in found.data:
+        elif copy and found and copy != found and guard.MARKER not in found.data:
             self.plan.notes.append(f"{path} is back already; the one that we retired stays in {RETIRED}")
         elif copy:
             self._change(path, copy)

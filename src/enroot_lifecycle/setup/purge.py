@@ -38,7 +38,7 @@ def holdings(settings: Settings) -> dict[str, str]:
     planner = NodePlanner(node, Deadline(settings.sweep.timeout))
     found = {item.path: "an entry of the store" for item in planner.entries}
     for store in stranded.find(settings.paths, node.state):
-        found[store.path] = "users can change a directory above this store; `doctor` says how to mend that"
+        found[store.path] = "users can change a directory above this store; `doctor` says how to fix that"
     for held in planner.holdings:
         made = {name for record in held.records for name in record.made}
         for item in held.items:

@@ -35,9 +35,10 @@ def needs(root: Path, settings: Settings) -> list[str]:
     if not (machine.is_live(root) and rooted.exists(root, UNIT)):
         return []
     node, ask = node_and_slurm(settings, None)
-    named = any(overlay.owner == NAME for overlay in flatten.overlays(node))
-    why = "named containers are overlays; `uninstall` makes them plain directories"
-    return [why] * named + needed_by_jobs(node, ask)
+    reasons = needed_by_jobs(node, ask)
+    if any(overlay.owner == NAME for overlay in flatten.overlays(node)):
+        reasons.insert(0, "named containers are overlays; `uninstall` makes them plain directories")
+    return reasons
 
 
 def needed_by_jobs(node: Node, ask: Ask) -> list[str]:

@@ -25,7 +25,7 @@ from enroot_lifecycle.linux.mounts import lineage
 from enroot_lifecycle.linux.paths import NO_FOLLOW, is_sealed, open_directory
 from enroot_lifecycle.policy.facts import JOB, Run
 from enroot_lifecycle.provision import directories
-from enroot_lifecycle.setup.mending import give_to_root, owner_of, way_to
+from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_of
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
@@ -89,7 +89,7 @@ def _try_directory(settings: Settings, key: str, template: str) -> Obstacle | No
 
 def _admitted(template: str) -> tuple[int, ...]:
     """A site may keep a directory for one group, which its users then have."""
-    found = [os.lstat(path) for path in way_to(fixed_part(template)) if not os.path.islink(path)]
+    found = [os.lstat(path) for path in existing_ancestors(fixed_part(template)) if not os.path.islink(path)]
     return tuple({each.st_gid for each in found if each.st_uid == 0 or each.st_mode & 0o020} - {0})
 
 
@@ -132,7 +132,7 @@ def _tidy(template: str, user: Account) -> None:
 
 def in_the_way(key: str, template: str) -> Obstacle | None:
     """The first directory on the way that keeps users out, or a link of a user's."""
-    way, groups = way_to(fixed_part(template)), _admitted(template)
+    way, groups = existing_ancestors(fixed_part(template)), _admitted(template)
     is_shared = "{" not in template and os.path.exists(template)
     for path in way:
         status = os.lstat(path)
@@ -149,11 +149,12 @@ def in_the_way(key: str, template: str) -> Obstacle | None:
         closed = not rights & stat.S_IXOTH or (needs_writing and not rights & stat.S_IWOTH)
         if closed and stat.S_ISDIR(status.st_mode):
             whose = f"belongs to {owner_of(path)}, with mode {stat.S_IMODE(status.st_mode):04o}"
+            users = "other users" if status.st_uid else "users"
             return Obstacle(
                 key,
                 path,
-                f"{path} {whose}, so {'other ' * bool(status.st_uid)}users cannot have their {key} directory",
-                give_to_root([path], "root:", "1777" if holds_files else "755"),
+                f"{path} {whose}, so {users} cannot have their {key} directory",
+                chown_command([path], "root:", "1777" if holds_files else "755"),
             )
     return None
 

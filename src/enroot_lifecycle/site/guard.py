@@ -13,7 +13,7 @@ from enroot_lifecycle.site import rooted
 
 # Outside every hook directory, where a copy would be run.
 RETIRED = "/etc/enroot-lifecycle/retired"
-SIGN = b"\n# A guard of enroot-lifecycle's."
+MARKER = b"\n# A guard of enroot-lifecycle's."
 # They do the same from another path, and in a mount namespace of their own.
 PROGRAMS = frozenset([">", "exit", "find", "rm", "xargs"])
 VARIABLES = {"{uid}": '"$SLURM_JOB_UID"', "{gid}": '"$SLURM_JOB_GID"', "{user}": '"$SLURM_JOB_USER"'}
@@ -31,7 +31,7 @@ def text(path: str, hidden: Sequence[str]) -> bytes:
 
 def is_guard(root: Path, path: str) -> bool:
     try:
-        return SIGN in rooted.read_bytes(root, path)
+        return MARKER in rooted.read_bytes(root, path)
     except BadInput:
         return False
 

@@ -12,8 +12,8 @@ from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.site import enroot_conf, guard, rooted
+from enroot_lifecycle.site.deletions import find_spares, holds, parts_of, removed, to_hide
 from enroot_lifecycle.site.hook_script import SOURCES, UNKNOWN, Action, read_actions
-from enroot_lifecycle.site.reach import find_spares, holds, parts_of, removed, to_hide
 from enroot_lifecycle.site.slurm_conf import SlurmConf
 from enroot_lifecycle.state.node import choose_place, store_places
 
@@ -98,7 +98,7 @@ def conflicts(conf: SlurmConf, root: Path, settings: Settings | None = None) -> 
     return found
 
 
-def unmade(scripts: Sequence[str], root: Path, templates: Sequence[str]) -> list[str]:
+def never_created(scripts: Sequence[str], root: Path, templates: Sequence[str]) -> list[str]:
     """Those of enroot's paths that none of the scripts makes."""
     made = [target for path in scripts for action in read_actions(root, path) for target in _made(action)]
     # What the text does not spell out comes from enroot.conf.

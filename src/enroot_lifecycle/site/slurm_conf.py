@@ -76,7 +76,7 @@ class SlurmConf:
         enabled = parameters and "enable_configless" in parameters.value.lower()
         return bool(enabled) or self.path == CONFIGLESS or self.path.endswith("/conf-cache/slurm.conf")
 
-    def patience(self) -> int | None:
+    def srun_wait(self) -> int | None:
         """How long srun and salloc wait for the prolog. From 23.02 on there is no limit."""
         if not self.release or self.release >= (23, 2) or "nohold" in self.prolog_flags():
             return None

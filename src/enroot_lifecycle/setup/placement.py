@@ -2,25 +2,21 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import BadInput, Failure
-from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
-from enroot_lifecycle.setup.tree import GRACE_SECONDS
 from enroot_lifecycle.site import rooted, slurm_conf
 from enroot_lifecycle.site.hook_script import SOURCES, UNKNOWN, read_actions
 from enroot_lifecycle.site.site_hooks import HOOKS, OUR_NAME, Conflict, Hook, scripts_run
-from enroot_lifecycle.site.slurm_conf import Setting, SlurmConf
+from enroot_lifecycle.site.slurm_conf import SlurmConf
 from enroot_lifecycle.site.software import read_slurm
 
 # For a glob such as *.sh, which the hook's own name does not match.
 FORWARDER = "50-run-enroot-lifecycle"
 WILDCARD = re.compile(r"[*?[]")
-LONGEST_TIMEOUT = 65533
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Placement:
     path: str  # of our hook
     dispatcher: str | None = None  # a script of ours that Slurm runs, and that runs the hook
     theirs: str | None = None  # the site's single script, which the dispatcher runs too
@@ -73,7 +69,7 @@ def usual_path(hook: Hook) -> str:
     return f"/etc/slurm/{hook}.d/{OUR_NAME}"
 
 
-def secluded_path(hook: Hook) -> str:
+def private_path(hook: Hook) -> str:
     """For a site whose own scripts reach into the usual directory."""
     return f"/etc/enroot-lifecycle/{hook}.d/{OUR_NAME}"
 
@@ -109,15 +105,15 @@ def routes(conf: SlurmConf, hook: Hook, root: Path) -> list[Route]:
     return [each for each in found if each.pattern.startswith("/") and UNKNOWN not in each.pattern]
 
 
-def wire(conf: SlurmConf, root: Path) -> dict[Hook, Wiring]:
+def place_hooks(conf: SlurmConf, root: Path) -> dict[Hook, Placement]:
     found = {hook: routes(conf, hook, root) for hook in HOOKS}
     return {
-        hook: _wire(conf, hook, root, found[hook], found[other])
+        hook: _place_hook(conf, hook, root, found[hook], found[other])
         for hook, other in zip(HOOKS, reversed(HOOKS), strict=True)
     }
 
 
-def _wire(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: list[Route]) -> Wiring:
+def _place_hook(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: list[Route]) -> Placement:
     key, named = hook.title(), conf.all(hook)
     direct = [route for route in own if route.place in {setting.place for setting in named}]
 
@@ -150,30 +146,32 @@ def _wire(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: lis
     words = (word for each in actions for word in each.arguments if word.startswith("/"))
     mentioned = any(str(rooted.under(root, word)).startswith(directory) for word in words)
     if mentioned or any(route.takes(usual) for route in own + others):
-        usual = secluded_path(hook)
+        usual = private_path(hook)
 
     for setting in named:
         if theirs := script_behind(setting.value):
-            return Wiring(usual, setting.value, theirs)
+            return Placement(usual, setting.value, theirs)
     for path in places(suffixed=False):
-        return Wiring(path)
+        return Placement(path)
     for path in places(suffixed=True):
-        return Wiring(usual, dispatcher=path)
+        return Placement(usual, dispatcher=path)
     # A glob would wake whatever else lies in the directory.
     pattern = f"{posixpath.dirname(usual)}/*"
     own_line = f"{key}={pattern if set(rooted.glob(root, pattern)) <= {usual} else usual}"
     if not named or not named[-1].value:
-        return Wiring(usual, line=own_line)
+        return Placement(usual, line=own_line)
     last, theirs = named[-1], named[-1].value
     # The controller sends such a script to the nodes only for as long as slurm.conf names it.
     sent = "relative" in last.options and conf.is_configless()
     if (len(named) > 1 or sent or WILDCARD.search(theirs)) and conf.release and conf.release >= (24, 5):
-        return Wiring(usual, line=own_line, advice=(f"Keep the {key}= line at {last.place}, and add ours.",))
+        return Placement(
+            usual, line=own_line, advice=(f"Keep the {key}= line at {last.place}, and add ours.",)
+        )
     if sent:
         call = f"[ ! -x {usual} ] || {usual}"
         where = "ahead of any exit" if hook == "prolog" else "first, after the #! line"
         step = f"Put this line in the controller's {last.options['relative']}, {where}, and reconfigure:"
-        return Wiring(usual, advice=(step, f"    {call}"))
+        return Placement(usual, advice=(step, f"    {call}"))
     if WILDCARD.search(theirs):
         raise Failure(
             f"{last.place}: {key}={theirs} leaves no place for {OUR_NAME}",
@@ -181,13 +179,13 @@ def _wire(conf: SlurmConf, hook: Hook, root: Path, own: list[Route], others: lis
         )
     dispatcher = f"/etc/enroot-lifecycle/{hook}{rooted.tidy(root, theirs)}"
     advice = f"Our {key}= line takes the place of the one at {last.place}, and still runs {theirs}."
-    return Wiring(usual, dispatcher, theirs, conf_line(key, dispatcher), (advice,))
+    return Placement(usual, dispatcher, theirs, conf_line(key, dispatcher), (advice,))
 
 
 def movable(conflict: Conflict, conf: SlurmConf, root: Path) -> bool:
     """A script can go only where ours takes its place: one that is called by name must stay."""
     try:
-        ours = wire(conf, root)[conflict.hook].path
+        ours = place_hooks(conf, root)[conflict.hook].path
     except Failure:
         return False
     calls = [route for hook in HOOKS for route in routes(conf, hook, root) if route.takes(conflict.path)]
@@ -197,39 +195,3 @@ def movable(conflict: Conflict, conf: SlurmConf, root: Path) -> bool:
 def conf_line(key: str, value: str) -> str:
     escaped = re.sub(r"[\\#]", r"\\\g<0>", value)
     return f'{key}="{escaped}"' if re.search(r"\s", value) else f"{key}={escaped}"
-
-
-def short_limits(conf: SlurmConf, settings: Settings) -> Iterator[tuple[Hook, Setting, int]]:
-    """Each hook that Slurm would kill before it ends by itself, with that limit and its own."""
-    ours = {"prolog": settings.precreate.timeout, "epilog": RENAME_SECONDS + settings.cleanup.epilog_timeout}
-    for hook in HOOKS:
-        limit, longest = conf.hook_timeout(hook), ours[hook] + GRACE_SECONDS
-        if limit and (slurm_conf.seconds(limit) or 0) <= longest:
-            yield hook, limit, longest
-
-
-def impatience(conf: SlurmConf, settings: Settings) -> tuple[str, str] | None:
-    """Why srun may give up on a job whose prolog is still at work, and the fix."""
-    patience, longest = conf.patience(), settings.precreate.timeout + GRACE_SECONDS
-    if not (settings.precreate.cold and patience and patience < longest):
-        return None
-    return (
-        f"before Slurm 23.02, srun waits {patience}s for the prolog, which may take {longest}s",
-        f"lower precreate.timeout, or bring SuspendTimeout and ResumeTimeout to {-(-longest // 5)}s together",
-    )
-
-
-def timing_lines(conf: SlurmConf, settings: Settings) -> list[str]:
-    shortest_first = sorted(short_limits(conf, settings), key=lambda each: each[2])
-    limits = {limit.key: longest for _, limit, longest in shortest_first}
-    lines = [f"{key}={min(longest + 50, LONGEST_TIMEOUT)}" for key, longest in limits.items()]
-    if not settings.precreate.cold:
-        return lines
-    # Without these, a job's first step fails while another node's prolog is still unpacking.
-    longest = settings.precreate.timeout + GRACE_SECONDS
-    flags, timeout = conf.get("PrologFlags"), conf.get("BatchStartTimeout")
-    if lacking := [flag for flag in ("Alloc", "DeferBatch") if flag.lower() not in conf.prolog_flags()]:
-        lines.append("PrologFlags=" + ",".join([*([flags.value] if flags and flags.value else []), *lacking]))
-    if not timeout or (slurm_conf.seconds(timeout) or longest + 1) <= longest:
-        lines.append(f"BatchStartTimeout={min(longest + 50, LONGEST_TIMEOUT)}")
-    return lines

@@ -1,4 +1,7 @@
-"""Commands for an admin that mend a directory. A user may have laid a link, which root must not follow."""
+"""Who owns the directories above a path, and how to give them to root.
+
+A user may have laid a link, which root must not follow.
+"""
 
 import os
 import pwd
@@ -9,8 +12,8 @@ from enroot_lifecycle.linux.mounts import lineage
 from enroot_lifecycle.linux.paths import walk
 
 
-def way_to(path: str) -> list[str]:
-    """What exists of the way from /, with root's links resolved. It ends early at a link of a user's."""
+def existing_ancestors(path: str) -> list[str]:
+    """From / down to the path, with root's links resolved. It ends early at a link of a user's."""
     links = []
 
     def step(here: str, name: str, _: str) -> str | None:
@@ -33,7 +36,7 @@ def owner_of(path: str) -> str:
         return f"uid {uid}"
 
 
-def give_to_root(paths: Sequence[str], owner: str, mode: str) -> str:
+def chown_command(paths: Sequence[str], owner: str, mode: str) -> str:
     """The user has until the admin runs it to put a link in a directory's place."""
     commands = [
         f"test ! -L {path} && chown -h {owner} {path} && chmod {mode} {path}"

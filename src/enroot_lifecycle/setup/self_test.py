@@ -1,4 +1,4 @@
-"""Proves that the hooks work on this node. They exit 0 whatever happens, so their record is the evidence."""
+"""Runs the hooks once, for a made-up job. They exit 0 whatever happens, so their record is the evidence."""
 
 import os
 import time
@@ -20,7 +20,7 @@ SECONDS = 120
 ROOT = Account(uid=0, gid=0, name="root")
 
 
-def prove(hooks: dict[str, Path], settings: Settings, outcome: str) -> None:
+def run_hooks(hooks: dict[str, Path], settings: Settings, outcome: str) -> None:
     """`outcome` tells the admin what a failure leaves."""
     state, began = open_state(settings.paths), time.time()
     # The prolog notes the node's name in Slurm for the sweeper, and we know no better one.

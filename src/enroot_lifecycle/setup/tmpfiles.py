@@ -17,14 +17,14 @@ def advice(root: Path, settings: Settings, prologs: list[str]) -> list[str]:
     def is_open(directory: str) -> bool:
         return rooted.exists(root, directory) and bool(rooted.under(root, directory).stat().st_mode & 0o002)
 
-    unmade = site_hooks.unmade(prologs, root, list(directories.wanted(settings.paths).values()))
+    missing = site_hooks.never_created(prologs, root, list(directories.wanted(settings.paths).values()))
     # A config path is only read.
-    unmade = [each for each in unmade if each != settings.paths.config and not is_open(fixed_part(each))]
-    if not unmade:
+    missing = [each for each in missing if each != settings.paths.config and not is_open(fixed_part(each))]
+    if not missing:
         return []
-    lines = dict.fromkeys(f"    d {_tmpfiles_path(fixed_part(each))} 1777 root root -" for each in unmade)
+    lines = dict.fromkeys(f"    d {_tmpfiles_path(fixed_part(each))} 1777 root root -" for each in missing)
     return [
-        f"warning: from now on nothing makes {', '.join(map(spell, unmade))}, so container steps will fail"
+        f"warning: from now on nothing makes {', '.join(map(spell, missing))}, so container steps will fail"
         " for new users, and after a reboot for all.",
         "To let enroot do it, put this in /etc/tmpfiles.d/enroot.conf and run `systemd-tmpfiles --create`:",
         *lines,

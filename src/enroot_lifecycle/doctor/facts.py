@@ -23,7 +23,7 @@ class Skipped(Exception):
 
 
 @dataclass(frozen=True)
-class Subject:
+class Facts:
     site: Site
     cluster: file.Cluster
     cluster_path: str | None  # None if there is no file, and `cluster` is what `init` would print
@@ -74,7 +74,7 @@ class Subject:
         return (setting.file, setting.line) if setting else (self.site.enroot_conf.path, None)
 
 
-def gather(root: Path, named_cluster: str | None) -> Subject:
+def gather(root: Path, named_cluster: str | None) -> Facts:
     cluster = None
     if named_cluster or rooted.exists(root, CLUSTER_FILE):
         cluster = file.load(named_cluster or str(rooted.under(root, CLUSTER_FILE)))
@@ -85,4 +85,4 @@ def gather(root: Path, named_cluster: str | None) -> Subject:
     if not cluster:
         text = adopt(site).text
         cluster = file.Cluster(file.parse(text), text)
-    return Subject(site, cluster, cluster_path, MountTable() if root == Path("/") else None)
+    return Facts(site, cluster, cluster_path, MountTable() if root == Path("/") else None)

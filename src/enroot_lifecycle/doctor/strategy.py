@@ -7,7 +7,7 @@ from functools import partial
 
 from enroot_lifecycle.config.template import in_home, is_personal
 from enroot_lifecycle.doctor import problems
-from enroot_lifecycle.doctor.subject import Skipped, Subject
+from enroot_lifecycle.doctor.facts import Facts, Skipped
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.setup import trials
 from enroot_lifecycle.site import plugstack
@@ -26,7 +26,7 @@ STANDSTILL = (
 
 
 @dataclass
-class Ways:
+class Strategy:
     way: str  # the fastest that works here
     reason: str
     why_not: dict[str, str] = field(default_factory=dict)  # for each faster one
@@ -51,19 +51,19 @@ class Ways:
         return f"containers: {self.way}" + f", unchanged steps: {self.steps}" * (self.steps != self.way)
 
 
-def ways(subject: Subject, findings: list[Finding]) -> Ways:
+def choose_strategy(facts: Facts, findings: list[Finding]) -> Strategy:
     """Judges by the findings so far, and adds its own to them."""
-    judge = _Judge(subject, findings)
+    judge = _Judge(facts, findings)
     found = judge.for_requests()
     found.steps, found.steps_reason = judge.for_steps(found.way)
     return found
 
 
 class _Judge:
-    def __init__(self, subject: Subject, findings: list[Finding]) -> None:
-        self.subject, self.settings, self.findings = subject, subject.settings, findings
+    def __init__(self, facts: Facts, findings: list[Finding]) -> None:
+        self.facts, self.settings, self.findings = facts, facts.settings, findings
         try:
-            subject.for_trials()
+            facts.for_trials()
             self.may_try = True
         except Skipped:
             self.may_try = False
@@ -76,28 +76,28 @@ class _Judge:
         return None
 
     def _note(self, problem: Problem, message: str, fix: str = "") -> str:
-        self.findings.append(problem.at(self.subject.cluster_path or "", None, message, fix))
+        self.findings.append(problem.at(self.facts.cluster_path or "", None, message, fix))
         return message
 
     def _try(self, trial: Callable[[], None]) -> str | None:
         return trials.why_not(trial) if self.may_try else None
 
-    def for_requests(self) -> Ways:
+    def for_requests(self) -> Strategy:
         if why := self._found(*STANDSTILL) or self._data_is_open():
-            return Ways("extract", "each step unpacks a copy of its own", dict.fromkeys(OVERLAYS, why))
+            return Strategy("extract", "each step unpacks a copy of its own", dict.fromkeys(OVERLAYS, why))
         not_shared = why = self._no_overlay_wanted() or self._no_place()
         if not why and (not_shared := self._try(partial(trials.store_overlay, self.settings, True))):
             why = self._try(partial(trials.store_overlay, self.settings, False))
             why = why and self._note(problems.NO_OVERLAYS, f"no overlay can be mounted: {why}")
         if why:
-            return Ways("extract", "each container is a copy of its own", dict.fromkeys(OVERLAYS, why))
+            return Strategy("extract", "each container is a copy of its own", dict.fromkeys(OVERLAYS, why))
         whose = (
             f"each user's own, since there are no idmapped mounts ({not_shared})" if not_shared else "shared"
         )
         means = {
             "trusted": "an overlay on the file of a trusted image",
             "lazy": "an overlay on the image's file, read through FUSE, until it is in the store",
-            "store": f"an overlay on an unpacked copy in {self.subject.store}, which is {whose}",
+            "store": f"an overlay on an unpacked copy in {self.facts.store}, which is {whose}",
         }
         why_not = {
             way: why for way, why in (("trusted", self._not_trusted()), ("lazy", self._not_lazy())) if why
@@ -105,12 +105,12 @@ class _Judge:
         first, *others = (way for way in OVERLAYS if way not in why_not)
         reason = "; ".join([means[first], *(f"otherwise {way}: {means[way]}" for way in others)])
         faster = {way: why_not[way] for way in OVERLAYS[: OVERLAYS.index(first)]}
-        return Ways(first, reason, faster, tried=self.may_try)
+        return Strategy(first, reason, faster, tried=self.may_try)
 
     def _data_is_open(self) -> str | None:
         """The prolog works in no shared directory where one user can replace another's containers."""
         data = self.settings.paths.data
-        if is_personal(data) or not (self.subject.mounts and os.access(data, os.R_OK)):
+        if is_personal(data) or not (self.facts.mounts and os.access(data, os.R_OK)):
             return None
         with open_directory(os.path.realpath(data)) as cursor:
             if cursor.guarded:
@@ -128,7 +128,7 @@ class _Judge:
         return self._found(problems.EPILOG_MISSES_WRAPPER)
 
     def _no_place(self) -> str | None:
-        if not self.subject.mounts or is_safe(place := self.subject.store, self.subject.mounts):
+        if not self.facts.mounts or is_safe(place := self.facts.store, self.facts.mounts):
             return None
         message = f"the store has no safe place: someone other than root can change {place}"
         return self._note(
@@ -158,10 +158,10 @@ class _Judge:
 
     def for_steps(self, way: str) -> tuple[str, str]:
         """With no reason if they go the same way as requests."""
-        subject, pyxis = self.subject, self.subject.site.plugstack.pyxis
+        facts, pyxis = self.facts, self.facts.site.plugstack.pyxis
         if pyxis and pyxis.entry.options.get("use_squashfuse") in plugstack.YES:
             return "fuse", "under use_squashfuse=1, Pyxis mounts the image unless the container has a name"
-        if not (subject.cluster_path and self.settings.enroot.wrapper):
+        if not (facts.cluster_path and self.settings.enroot.wrapper):
             return "enroot", "each unpacks its own copy, since enroot.wrapper is not on"
         if why := self._found(problems.WRAPPER_NOT_FOUND, problems.PACKAGE_CLOSED):
             return "enroot", why
