@@ -12,7 +12,6 @@ from enroot_lifecycle.job.commands import (
     shell_command,
     srun_command,
 )
-from enroot_lifecycle.stack.reference import absolute
 
 __all__ = [
     "BadInput",
@@ -30,11 +29,11 @@ __all__ = [
 
 def ensure(image: str, label: str | None = None, srun_options: Sequence[str] = ()) -> tuple[str, list[str]]:
     """Make the container on the selected nodes. Returns its name, and the options held to those nodes."""
-    from enroot_lifecycle.job import steps
+    from enroot_lifecycle.job.launch import Launch
 
     with _as_failure():
-        helpers, name = steps.ensure_steps(absolute(image), label, srun_options, [])
-        return name, steps.pinned(srun_options, steps.run_ensure_steps(helpers, name))
+        launch = Launch(image, label, srun_options)
+        return launch.name, launch.ensure()
 
 
 def release() -> None:

@@ -59,6 +59,9 @@ def status_of(node):
         last_good_sweep=time.time(),
         disabled=False,
         warnings=[],
+        mode="enforce",
+        cluster_sha256="0" * 64,
+        enforce=None,
         version=chance.choices(["2", "1"], [99, 1])[0],
     )
 
@@ -74,7 +77,7 @@ def log_of(node):
 
 
 def folding(count, simulate, read, show):
-    replies = {node: ssh.Reply(0, bytearray(simulate(node))) for node in names(count)}
+    replies = {node: ssh.Capture(0, bytearray(simulate(node))) for node in names(count)}
 
     def work():
         began = time.process_time()

@@ -2,20 +2,19 @@
 
 import json
 import re
-import shutil
 import signal
 from contextlib import contextmanager
 from importlib.metadata import version
 
 import pytest
 
+from enroot_lifecycle.job import reply
 from harness import ssh
 from harness.manual import blocks
 from harness.product import deploy, finish_job, start_job
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 from lab.users import ANA, BEN, ROOT
-from node.test_upgrade import source  # noqa: F401
 
 pytestmark = pytest.mark.needs("sshd")
 
@@ -196,25 +195,6 @@ def test_doctor_folds_findings_and_exits_as_the_worst_node_would(lab, request):
     assert symptom.startswith("  symptom: ") and fix.startswith("  fix: ")
 
 
-def test_a_node_with_the_first_release_answers_every_command(lab, source):  # noqa: F811
-    release = shutil.copytree(source, lab.shared / "release")
-    script = f'PYTHONPATH={release}/src exec {lab.product}/python -m enroot_lifecycle "$@"'
-    with in_place_of_the_command(lab, "n3", script):
-        rows = table(lab.fleet("status", "--nodes=n[1-3]"))
-        assert [topic for topic, *rest in rows if rest == ["not reported", "n3"]] == [
-            "version",
-            "cluster file",
-            "mode",
-        ]
-        for command in (
-            ["log"],
-            ["sweep", "--dry-run"],
-            ["doctor", "--timeout=120", "--ignore=lazy-unavailable"],
-        ):
-            result = lab.fleet(*command, "--nodes=n3")
-            assert "no answer" not in result.stdout + result.stderr and "n3" in result.stdout, result
-
-
 def test_an_argument_reaches_the_node_as_it_was_typed(lab):
     (lab.shared / ODD).write_text('[cleanup]\nmode = "observe"\n')
     found = by_node(lab.fleet("status", "--json", "--cluster", ODD, "--nodes=n[1-2]"))
@@ -227,10 +207,15 @@ def test_an_argument_reaches_the_node_as_it_was_typed(lab):
 
 
 def test_what_a_node_sends_is_escaped(lab):
-    script = r"printf 'kept \033[2J\r\377\nall\n'; printf 'enroot-lifecycle: \033]0;x\a\n' >&2; exit 1"
+    report = json.loads(lab.run(["enroot-lifecycle", "sweep", "--dry-run", "--json"], "n3").stdout)
+    report |= {"removed": [], "kept": [], "warnings": ["\x1b[2J\r?"]}
+    (lab.shared / "report").write_bytes(json.dumps(report).encode().replace(b"?", b"\xff"))
+    failure = json.dumps({"failure": "\x1b]0;x\a", "hint": ""})
+    script = f"cat {lab.shared}/report; {reply.PRINTF} - '{failure}'; exit 1"
     with in_place_of_the_command(lab, "n3", script):
         result = lab.fleet("sweep", "--nodes=n3")
-    assert (result.stdout, result.stderr) == ("n3: kept \\x1b[2J\\r\ufffd\nn3: all\n", "n3: \\x1b]0;x\\x07\n")
+    assert result.stdout == "n3: warning: \\x1b[2J\\r\ufffd\nn3: would remove 0, kept 0\n"
+    assert result.stderr == "n3: \\x1b]0;x\\x07\n"
 
 
 @pytest.mark.parametrize(("command", "status"), [("sweep", 1), ("doctor", 3)])

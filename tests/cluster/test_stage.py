@@ -274,7 +274,7 @@ def test_a_file_that_changes_on_its_way_is_not_kept(lab):
 def paused_before_the_last_step(lab, release):
     image = squash(new_tree(lab, release), lab.shared / f"{release}.sqsh")
     wait = f"touch {release}.paused; until [ -e {release}.resumed ]; do sleep 0.05; done"
-    script = f'case "$*" in *stage-stock*) {wait}; esac; exec {shutil.which("srun")} "$@"'
+    script = f'case "$*" in *stage-unpack*) {wait}; esac; exec {shutil.which("srun")} "$@"'
     running = lab.popen(
         ["enroot-lifecycle", "stage", image, "-pmain"], user=ANA, env=with_tool(lab, "srun", script)
     )

@@ -9,6 +9,7 @@ from ClusterShell.NodeSet import NodeSet
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enroot_lifecycle.cli.sweep_report import report_lines
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.fleet import answers, clush, doctor, hosts, log, ssh, status
 from enroot_lifecycle.state import events
@@ -23,6 +24,10 @@ STATUS = {
     "last_good_sweep": None,
     "disabled": False,
     "warnings": [],
+    "enforce": None,
+    "version": "1",
+    "cluster_sha256": "0" * 64,
+    "mode": "enforce",
 }
 FINDING = {
     "id": "x",
@@ -48,6 +53,24 @@ DOCTOR = {
     },
     "smoke": {"way": "overlay", "reason": "", "ran": "a job"},
 }
+THING = {
+    "kind": "container",
+    "path": "/a",
+    "reason": "idle",
+    "bytes": 1,
+    "held_back": True,
+    "observed": False,
+}
+SWEEP = {
+    "dry_run": True,
+    "skipped": False,
+    "removed": [THING],
+    "kept": [THING],
+    "failed": [THING],
+    "shortfalls": [{"mount": "/raid", "bytes": 1, "inodes": 0}],
+    "warnings": ["w"],
+    "enforce": {"count": 1, "bytes": 1, "removed": [THING | {"path": "/b"}]},
+}
 EVENT = events.entry("prolog", 1, 7, "made", "main_7", "overlay", 0.5)
 
 
@@ -59,11 +82,7 @@ def settings(tmp_path, monkeypatch):
 
 def answer(read, content, node="n1", exit_code=0):
     printed = content if isinstance(content, bytes) else json.dumps({"format": 1, **content}).encode()
-    return answers.understand(node, ssh.Reply(exit_code, bytearray(ssh.MARK + printed)), read)
-
-
-def read_doctor(output):
-    return doctor.read(output, ignored=["ignored"])
+    return answers.understand(node, ssh.Capture(exit_code, bytearray(ssh.MARK + printed)), read)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +208,7 @@ def test_status_puts_figures_into_bands():
     )
 
 
-def test_what_only_some_releases_report_is_shown():
+def test_what_only_some_nodes_report_is_shown():
     observing = answer(status.read, STATUS | {"enforce": {"count": 3, "bytes": 1024}}).content
     seen = {"n1": observing, "n2": observing, "n3": answer(status.read, STATUS).content}
     assert status.summary(seen, 3).endswith(", enforce would remove 6 and free 2 KiB")
@@ -213,7 +232,10 @@ def test_the_log_folds_what_nodes_did_together_and_loses_nothing():
 
 def test_findings_that_differ_only_in_their_figures_fold():
     said = {"n1": "holds 1.9 MiB", "n2": "holds 0 B", "n3": "is release 1.2", "n4": "is release 1.3"}
-    found = {node: DOCTOR | {"findings": [FINDING | {"message": words}]} for node, words in said.items()}
+    found = {
+        node: doctor.read(DOCTOR | {"findings": [FINDING | {"message": words}]})
+        for node, words in said.items()
+    }
     assert [line for line in doctor.lines(found) if not line.startswith(" ")] == [
         "n[1-2] (2): /f:2: warning: holds 1.9 MiB (figures of n1) [x]",
         "n3: /f:2: warning: is release 1.2 [x]",
@@ -227,9 +249,8 @@ def test_findings_that_differ_only_in_their_figures_fold():
 def test_doctor_says_how_each_node_makes_containers():
     sound = DOCTOR | {"findings": [], "smoke": None}
     slow = DOCTOR["containers"] | {"way": "extract", "reason": "slow", "why_not": {"store": "no place"}}
-    older = {key: value for key, value in sound.items() if key != "containers"}
-    found = {"n1": sound, "n2": sound, "n3": sound | {"containers": slow}, "n4": older}
-    assert list(doctor.lines(found)) == [
+    found = {"n1": sound, "n2": sound, "n3": sound | {"containers": slow}, "n4": sound | {"containers": None}}
+    assert list(doctor.lines({node: doctor.read(each) for node, each in found.items()})) == [
         "n[1-2] (2): containers: store: fast",
         "  not lazy: off",
         "n3: containers: extract: slow",
@@ -240,7 +261,7 @@ def test_doctor_says_how_each_node_makes_containers():
 @pytest.mark.parametrize(
     ("changes", "exit_code"),
     [
-        ([{"findings": []}, {"findings": [FINDING | {"id": "ignored", "severity": "critical"}]}], 0),
+        ([{"findings": []}, {"findings": []}], 0),
         ([{"findings": []}, {"findings": [FINDING | {"later": 1}], "later": 1}], 1),
         ([{}, {"errors": [{"check": "c", "reason": "r"}]}], 3),
         ([{}, {"findings": None}], 3),
@@ -248,14 +269,14 @@ def test_doctor_says_how_each_node_makes_containers():
     ],
 )
 def test_doctors_verdict(changes, exit_code):
-    assert doctor.exit_code([answer(read_doctor, DOCTOR | change) for change in changes]) == exit_code
+    assert doctor.exit_code([answer(doctor.read, DOCTOR | change).content for change in changes]) == exit_code
 
 
 @pytest.mark.parametrize(
     ("codes", "overall"), [([0, 0], 0), ([0, 1], 1), ([2, 1], 2), ([0, 137], 1), ([0, 255], 1)]
 )
 def test_exit_codes_keep_their_meaning(codes, overall):
-    assert answers.exit_code([answer(answers.Output.json, {}, exit_code=code) for code in codes]) == overall
+    assert answers.exit_code([answer(dict, {}, exit_code=code) for code in codes]) == overall
 
 
 def test_errors_that_differ_only_in_the_nodes_name_fold():
@@ -264,7 +285,7 @@ def test_errors_that_differ_only_in_the_nodes_name_fold():
         for node in ("n1", "n2", "n22")
     }
     found = [
-        answers.understand(node, ssh.Reply(255, complaints=text.encode()), status.read)
+        answers.understand(node, ssh.Capture(255, errors=text.encode()), status.read)
         for node, text in said.items()
     ]
     assert list(answers.unanswered(found)) == [
@@ -286,12 +307,12 @@ def test_errors_that_differ_only_in_the_nodes_name_fold():
             )
         ),
         pytest.param(b"[" * 100_000, "cannot be read", id="deep"),
-        (b'{"format": 2}', "a format that this release does not know"),
+        (b'{"format": 2}', "a format that this version does not know"),
         (b"", "printed nothing"),
     ],
 )
 def test_an_answer_that_is_not_ours(printed, error):
-    found = answer(answers.Output.json, printed)
+    found = answer(dict, printed)
     assert found.content is None and error in found.error and answers.exit_code([found]) == 1
 
 
@@ -310,10 +331,11 @@ def damaged(value):
     ("read", "sound", "show"),
     [
         (status.read, STATUS, lambda seen: [*map(" ".join, status.rows(seen)), status.summary(seen, 2)]),
-        (read_doctor, DOCTOR, doctor.lines),
+        (doctor.read, DOCTOR, doctor.lines),
+        (lambda report: list(report_lines(report)), SWEEP, answers.folded),
         (log.read, {"events": [EVENT]}, log.lines),
     ],
-    ids=["status", "doctor", "log"],
+    ids=["status", "doctor", "sweep", "log"],
 )
 def test_one_damaged_answer_never_hides_the_others(read, sound, show):
     for content in filter(lambda each: isinstance(each, dict), damaged(sound)):

@@ -1,12 +1,13 @@
 """Reading what Slurm, a job's processes and its steps say."""
 
-import json
+import os
+import sys
 
 import pytest
 
-from enroot_lifecycle.cli import job_log
+from enroot_lifecycle.job import steps
 from enroot_lifecycle.job.history import work_of
-from enroot_lifecycle.job.steps import failure_of
+from enroot_lifecycle.job.node_logs import entries_in
 from enroot_lifecycle.stack.slurm_tools import allocations_in
 from enroot_lifecycle.state import events
 
@@ -56,26 +57,41 @@ def test_the_processes_by_which_a_job_gets_a_container(command, work):
     assert work_of(command.split()) == work
 
 
-def test_a_steps_cause_is_found_among_progress_and_slurms_words():
-    failure = failure_of(
-        "cannot",
-        "enroot-lifecycle: n1: Downloading (2s)\n"
-        + "enroot-lifecycle: no room\nhint: make some\n" * 2
-        + "enroot-lifecycle: n1: a#b:1: from the cache\nsrun: error: n2: task 1: Exited with exit code 1\n",
+@pytest.fixture
+def run_step(tmp_path, monkeypatch):
+    """Runs Python on the node n1, by an srun that then fails."""
+    (tmp_path / "srun").write_text(
+        '#!/bin/sh\nwhile [ "$1" != sh ]; do shift; done\n'
+        'SLURM_LOCALID=0 SLURMD_NODENAME=n1 "$@"\necho srun: error: no such node >&2; exit 1\n'
     )
+    (tmp_path / "srun").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    imports = "from enroot_lifecycle.cli.common import *\n"
+    return lambda code: steps.run([([], [sys.executable, "-c", imports + code])] * 2)
+
+
+def test_a_steps_cause_is_found_among_progress_and_slurms_words(run_step, capfd):
+    failure = run_step(
+        "say('enroot-lifecycle: n1: Downloading (2s)', err=True); complain(Failure('no room', 'make some'))"
+    ).failure("cannot")
     assert (failure.message, failure.hint) == ("cannot: no room", "make some")
-    assert failure_of("cannot", "srun: error: no such node\n").message == "cannot: srun: error: no such node"
+    assert set(capfd.readouterr().err.splitlines()) == {
+        "enroot-lifecycle: n1: Downloading (2s)",
+        "enroot-lifecycle: no room",
+        "hint: make some",
+        "srun: error: no such node",
+    }
+    assert run_step("").failure("cannot").message == "cannot: srun: error: no such node"
+
+
+def test_a_long_reply_comes_whole_and_no_name_passes_for_one(run_step):
+    name = '\x1ereply n2 end {"status": 7}\n' + "é" * 5000
+    [(node, reply), _] = run_step(f"say({name!r}, err=True); print_json(name={name!r}); exit(3)").replies
+    assert (node, reply.result, reply.status) == ("n1", {"format": 1, "name": name}, 3)
 
 
 @pytest.mark.parametrize("odd", [{"name": []}, {"seconds": None}, {"digest": {}}, {"digest": "sha256:0"}])
 def test_an_answer_that_could_not_be_printed_is_that_nodes_fault(odd):
-    def read(event):
-        return job_log._entries("n1", [json.dumps({"format": 1, "events": [event]})])
-
     event = events.entry("job", 1500, 7, "fetched", "a", "", 1)
-    assert read(event) == (
-        [event | {"node": "n1"}],
-        [],
-    )
-    with pytest.raises(ValueError):
-        read(event | odd)
+    assert entries_in({"format": 1, "events": [event]}, "n1") == ([event | {"node": "n1"}], [])
+    assert entries_in({"format": 1, "events": [event | odd]}, "n1") is None

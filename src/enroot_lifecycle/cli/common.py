@@ -10,6 +10,7 @@ import click
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.job import reply
 from enroot_lifecycle.policy.facts import Decision
 from enroot_lifecycle.text import printable
 
@@ -46,10 +47,19 @@ def complain(failure: Failure) -> None:
     say(f"enroot-lifecycle: {failure.message}", err=True)
     if failure.hint:
         say(f"hint: {failure.hint}", err=True)
+    reply.send_failure(failure)
+
+
+def warn(message: str) -> None:
+    say(f"enroot-lifecycle: warning: {message}", err=True)
+    reply.send(warning=message)
 
 
 def print_json(**content: Any) -> None:
-    click.echo(json.dumps({"format": 1, **content}))
+    if reply.sent_by() == reply.SRUN:
+        reply.send(result={"format": 1, **content})
+    else:
+        click.echo(json.dumps({"format": 1, **content}))
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -7,7 +7,7 @@ import click
 
 from enroot_lifecycle.cli import common, in_job
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.job import containers, steps
+from enroot_lifecycle.job import containers, placement, reply
 from enroot_lifecycle.job.context import current_job
 from enroot_lifecycle.job.release import everywhere
 from enroot_lifecycle.stack import reference
@@ -34,8 +34,8 @@ def ensure(image: str, label: str | None, job: int | None, name_id: int | None, 
 @common.cluster_option
 def release(local: bool, jobs: tuple[int, ...], cluster: str) -> None:
     """Remove the containers that `ensure` made for the job, on all its nodes."""
-    if not (local or jobs or steps.in_a_step()):
-        return everywhere(lambda: in_job.user_context(cluster), in_job.passed_on(cluster))
+    if not (local or jobs or placement.in_a_step()):
+        return everywhere(lambda: in_job.user_context(cluster), in_job.cluster_args(cluster))
     context, jobs = in_job.user_context(cluster), jobs or (current_job(),)
     removed, kept = containers.release(context, list(jobs))
     # Elsewhere the epilog does this.
@@ -45,6 +45,7 @@ def release(local: bool, jobs: tuple[int, ...], cluster: str) -> None:
         in_job.tell(f"removed {name}")
     for name, reason in kept.items():
         in_job.tell(f"kept {name}: {reason}")
+    reply.send(result={"kept": kept})
     sys.exit(1 if kept else 0)
 
 

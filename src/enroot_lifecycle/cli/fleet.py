@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import click
 
 from enroot_lifecycle.cli import common
+from enroot_lifecycle.cli.sweep_report import report_lines
 from enroot_lifecycle.config import values
-from enroot_lifecycle.fleet import doctor, log, ssh, status, sweep
-from enroot_lifecycle.fleet.answers import Answer, Output, contents, exit_code, unanswered, understand
+from enroot_lifecycle.fleet import answers, doctor, log, ssh, status
+from enroot_lifecycle.fleet.answers import Answer, Json, contents, folded, unanswered
 
 T = TypeVar("T")
 
@@ -27,9 +27,19 @@ class Question:
     options: dict[str, Any]
     seconds: int | None
 
-    def ask(self, read: Callable[[Output], T], usual_seconds: int, as_json: bool = True) -> list[Answer[T]]:
-        replies = ssh.run(self.nodes, [*self.arguments, *["--json"] * as_json], self.seconds or usual_seconds)
-        return [understand(node, replies.pop(node), read) for node in self.nodes]
+    def ask(self, read: Callable[[Json], T], usual_seconds: int) -> list[Answer[T]]:
+        captures = ssh.run(self.nodes, [*self.arguments, "--json"], self.seconds or usual_seconds)
+        return [answers.understand(node, captures.pop(node), read) for node in self.nodes]
+
+    def print_json(self, usual_seconds: int, read: Callable[[Json], Json] = dict) -> list[Answer[Json]]:
+        found = self.ask(read, usual_seconds)
+        common.print_json(
+            nodes=[
+                {"node": each.node, "exit_code": each.exit_code, "error": each.error, "answer": each.content}
+                for each in found
+            ]
+        )
+        return found
 
 
 def _say(lines: Iterable[str], err: bool = False) -> None:
@@ -37,78 +47,60 @@ def _say(lines: Iterable[str], err: bool = False) -> None:
         common.say(line, err)
 
 
-def _print_json(answers: Sequence[Answer[dict[str, Any]]]) -> None:
-    common.print_json(
-        nodes=[
-            {
-                "node": answer.node,
-                "exit_code": answer.exit_code,
-                "error": answer.error,
-                "answer": answer.content,
-            }
-            for answer in answers
-        ]
-    )
-
-
-def _finish(answers: Sequence[Answer[Any]]) -> int:
-    _say(unanswered(answers), err=True)
-    return exit_code(answers)
-
-
-def _as_json(question: Question, seconds: int) -> int:
-    _print_json(answers := question.ask(Output.json, seconds))
-    return _finish(answers)
+def _finish(found: Sequence[Answer[Any]]) -> int:
+    _say(unanswered(found), err=True)
+    return answers.exit_code(found)
 
 
 def _status(question: Question) -> int:
     if question.options["as_json"]:
-        return _as_json(question, STATUS_SECONDS)
-    seen = contents(answers := question.ask(status.read, STATUS_SECONDS))
-    if seen and not question.options["summary"]:
-        common.print_table([["WHAT", "VALUE", "NODES"], *status.rows(seen)])
+        return _finish(question.print_json(STATUS_SECONDS))
+    statuses = contents(found := question.ask(status.read, STATUS_SECONDS))
+    if statuses and not question.options["summary"]:
+        common.print_table([["WHAT", "VALUE", "NODES"], *status.rows(statuses)])
         click.echo()
-    common.say(status.summary(seen, len(answers)))
-    return _finish(answers)
+    common.say(status.summary(statuses, len(found)))
+    return _finish(found)
 
 
 def _log(question: Question) -> int:
     if question.options["as_json"]:
-        return _as_json(question, LOG_SECONDS)
-    logs = contents(answers := question.ask(log.read, LOG_SECONDS))
+        return _finish(question.print_json(LOG_SECONDS))
+    logs = contents(found := question.ask(log.read, LOG_SECONDS))
     _say(log.lines(logs))
     if logs and not any(logs.values()):
         common.say("no entries on the nodes that answered", err=True)
-    return _finish(answers)
+    return _finish(found)
 
 
 def _sweep(question: Question) -> int:
     seconds = SWEEP_SECONDS + values.duration(question.options["spread"])
     if question.options["as_json"]:
-        return _as_json(question, seconds)
-    swept = contents(answers := question.ask(sweep.read, seconds, as_json=False))
+        return _finish(question.print_json(seconds))
+    reports = contents(found := question.ask(lambda report: list(report_lines(report)), seconds))
     if not question.options["quiet"]:
-        _say(sweep.lines(swept))
-        _say(sweep.complaints(swept), err=True)
-    return _finish(answers)
+        _say(folded({node: lines[:-1] for node, lines in reports.items()}))
+        _say(folded({node: lines[-1:] for node, lines in reports.items()}))
+        _say(folded({each.node: answers.complaints(each) for each in found}), err=True)
+    return _finish(found)
 
 
 def _doctor(question: Question) -> int:
     options = question.options
-    seconds = CONNECTING_SECONDS + options["timeout"] + SMOKE_SECONDS * options["submit"]
-    answers = question.ask(partial(doctor.read, ignored=options["ignore"]), seconds)
-    for answer in answers:
-        if answer.content:
-            answer.exit_code = doctor.status_of(answer)
+    seconds = CONNECTING_SECONDS + options["timeout"] + (SMOKE_SECONDS if options["submit"] else 0)
+    found: Sequence[Answer[Any]]
     if options["as_json"]:
-        _print_json(answers)
+        found = question.print_json(seconds, doctor.checked)
+        reports = [doctor.read(each.content) if each.content else None for each in found]
     else:
-        common.say(doctor.summary(answers))
-    if not (options["as_json"] or options["one_line"]):
-        _say(doctor.lines(contents(answers)))
+        found = question.ask(doctor.read, seconds)
+        reports = [each.content for each in found]
+        common.say(doctor.summary(found))
+        if not options["one_line"]:
+            _say(doctor.lines(contents(found)))
     if not options["one_line"]:
-        _say(unanswered(answers), err=True)
-    return doctor.exit_code(answers)
+        _say(unanswered(found), err=True)
+    return doctor.exit_code(reports)
 
 
 COMMANDS = {"status": _status, "log": _log, "sweep": _sweep, "doctor": _doctor}

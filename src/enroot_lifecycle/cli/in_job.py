@@ -13,7 +13,7 @@ from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.job.context import UserContext
-from enroot_lifecycle.job.steps import leaves_a_choice
+from enroot_lifecycle.job.placement import leaves_a_choice
 from enroot_lifecycle.site import plugstack, slurm_conf
 from enroot_lifecycle.text import duration
 
@@ -87,10 +87,8 @@ def _site_scope() -> str:
     return found.scope if found else "global"
 
 
-def passed_on(cluster: str) -> Sequence[str]:
+def cluster_args(cluster: str) -> Sequence[str]:
     """The --cluster option for the same command on another node."""
-    return (
-        []
-        if cluster == CLUSTER_FILE
-        else [f"--cluster={os.path.abspath(cluster) if os.path.exists(cluster) else cluster}"]
-    )
+    if cluster == CLUSTER_FILE:
+        return []
+    return [f"--cluster={os.path.abspath(cluster) if os.path.exists(cluster) else cluster}"]

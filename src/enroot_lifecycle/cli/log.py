@@ -9,8 +9,9 @@ from enroot_lifecycle.cli.common import cluster_option, json_option, load_settin
 from enroot_lifecycle.cli.nodes import across_nodes
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import BadInput, Failure
+from enroot_lifecycle.job import reply
 from enroot_lifecycle.job.history import History
-from enroot_lifecycle.stack.slurm_tools import SENT_VARIABLE, SlurmTools
+from enroot_lifecycle.stack.slurm_tools import SlurmTools
 from enroot_lifecycle.state import events
 from enroot_lifecycle.state.node import Node
 
@@ -32,7 +33,7 @@ def log(cluster: str, job: int | None, remote: bool | None, leader: int | None, 
     """Show what was made, removed or refused on this node, or on a job's nodes. Users see their own."""
     if remote and job is None:
         raise BadInput("--through-slurm needs a job", "add --job ID")
-    if job is not None and remote is not False and SENT_VARIABLE not in os.environ:
+    if job is not None and remote is not False and not reply.sent_by():
         # A login node needs no cluster file.
         has_none = cluster == CLUSTER_FILE and not os.path.lexists(cluster)
         settings = Settings() if has_none else load_settings(cluster)

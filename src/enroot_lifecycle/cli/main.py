@@ -9,33 +9,16 @@ import click
 
 from enroot_lifecycle.cli.common import complain
 from enroot_lifecycle.errors import BadInput, Failure, explain
+from enroot_lifecycle.job import reply
 
 # Each is a function in its module, which is imported only when it is needed.
 COMMANDS = {
-    **{
-        name: name
-        for name in [
-            "doctor",
-            "init",
-            "install",
-            "lint",
-            "log",
-            "once",
-            "render",
-            "srun",
-            "stage",
-            "status",
-            "sweep",
-            "uninstall",
-            "warm",
-        ]
-    },
+    **{name: name for name in ("doctor", "init", "install", "lint", "render", "serve", "uninstall")},
+    **{name: name for name in ("images", "keep", "log", "once", "srun", "stage", "status", "sweep", "warm")},
     **dict.fromkeys(["ensure", "pull", "release"], "containers"),
     **dict.fromkeys(["create", "importer", "ready"], "pyxis"),
-    "images": "images",
-    **dict.fromkeys(["keep", "remove"], "keep"),
     "manual": "render",
-    "serve": "serve",
+    "remove": "keep",
     "stage_task": "stage",
 }
 
@@ -64,6 +47,8 @@ def main() -> None:
     # of a short command's time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # Before any child can inherit the variable.
+    reply.sent_by()
     try:
         cli(prog_name="enroot-lifecycle")
     except (Failure, OSError) as error:

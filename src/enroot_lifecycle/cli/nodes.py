@@ -15,7 +15,7 @@ from enroot_lifecycle.errors import BadInput, Failure, explain
 
 NAGIOS_UNKNOWN = 3
 # These shape what is printed, which happens here. All other options go to the nodes.
-APPLIED_HERE = {"--json", "--summary", "--one-line", "--quiet", "--ignore"}
+APPLIED_HERE = {"--json", "--summary", "--one-line", "--quiet"}
 REFUSED = {"--node", "--root", "--through-slurm"}
 
 
@@ -74,7 +74,7 @@ def _ask(
 
 
 def _for_the_nodes(options: dict[str, Any]) -> list[str]:
-    """Only those that were typed, since a node with an earlier release may not know the others."""
+    """The options that were typed."""
     context, arguments = click.get_current_context(), []
     for option in context.command.params:
         flag = option.opts[0]

@@ -1,10 +1,11 @@
 import sys
+from functools import partial
 
 import click
 
 from enroot_lifecycle.cli import common, in_job
-from enroot_lifecycle.job import commands, containers, steps
-from enroot_lifecycle.job import once as single
+from enroot_lifecycle.job import commands, containers, placement, steps
+from enroot_lifecycle.job.once import run_in_container, run_once
 from enroot_lifecycle.stack.reference import absolute
 from enroot_lifecycle.stack.srun import split_options
 
@@ -29,29 +30,22 @@ def once(
     """Run a set-up COMMAND in a container of IMAGE, once on each node, while other callers wait."""
     image, options = absolute(image), split_options(srun_options)
     label = label or commands.default_label(image)
-    if given or (steps.in_a_step() and not options.placement):
-        part = (
-            steps.Part(given[0], [], given[1], None if given[2] < 0 else given[2])
-            if given
-            else steps.own_part()
-        )
+    if given or (placement.in_a_step() and not options.placement):
+        if given:
+            job, leader, group, name_id = given
+            own = placement.Component(job, leader, None if group < 0 else group)
+        else:
+            own = placement.own_component()
+            name_id = own.job
         context = in_job.user_context(cluster)
-        name = containers.ensure(context, image, label, part.job, given[3] if given else None)
-        container = context.container(name, part.job)
-        sys.exit(
-            single.once(
-                container,
-                key,
-                lambda: single.run_in_container(name, part, options.others, command),
-                in_job.tell,
-            )
-        )
+        name = containers.ensure(context, image, label, own.job, name_id)
+        work = partial(run_in_container, name, own, options.others, command)
+        sys.exit(run_once(context.container(name, own.job), key, work, in_job.tell))
     in_job.warn_of_a_choice(srun_options)
-    parts, name_id = steps.parts_of(srun_options)
-    helpers = []
-    for part in parts:
-        numbers = (part.job, part.leader, -1 if part.group is None else part.group, name_id)
-        ours = ["--part", *map(str, numbers), *in_job.passed_on(cluster), *options.others]
-        on_the_node = commands.once_command(key, image, command, label, ours, steps.SELF)
-        helpers.append(commands.helper_step(part.options, on_the_node, aloud=True))
-    sys.exit(steps.run_steps(helpers)[0])
+    components, name_id = placement.components_of(srun_options)
+    calls = []
+    for each in components:
+        numbers = (each.job, each.leader, -1 if each.group is None else each.group, name_id)
+        ours = ["--part", *map(str, numbers), *in_job.cluster_args(cluster), *options.others]
+        calls.append((each.options, commands.once_command(key, image, command, label, ours, steps.SELF)))
+    sys.exit(steps.run(calls, show_output=True).status)

@@ -15,7 +15,7 @@ from enroot_lifecycle.job import containers, wrapper
 from enroot_lifecycle.job import importer as importing
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext, current_job, leader_of
 from enroot_lifecycle.job.importer import FINAL
-from enroot_lifecycle.job.steps import ENSURE_VARIABLE
+from enroot_lifecycle.job.launch import ENSURE_VARIABLE
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.stack import reference

@@ -28,40 +28,31 @@ def srun(
     command: list[str],
 ) -> None:
     """Become the srun that runs COMMAND in the job's container of IMAGE, making that if need be."""
-    step = launch.components(srun_options, image, label)
-    helpers = [
-        steps.ensure_steps(each.image, each.label, each.options, in_job.passed_on(cluster))[0]
-        for each in step
-    ]
+    launches = launch.parse(srun_options, image, label, in_job.cluster_args(cluster))
     if only_print:
-        _print(step, helpers, command)
-        return
-    if cluster == CLUSTER_FILE and launch.is_served():
-        variables, line = launch.served_step(step, command)
-        os.environ.update(variables)
+        return _print(launches, command)
+    if cluster == CLUSTER_FILE and launch.has_service():
+        os.environ[launch.ENSURE_VARIABLE] = launch.for_the_wrapper(launches)
+        line = launch.srun_line(launches, [each.options for each in launches], command, with_image=True)
     else:
-        options = [
-            steps.pinned(each.options, steps.run_ensure_steps(own, each.name))
-            for each, own in zip(step, helpers, strict=True)
-        ]
-        line = launch.srun_line(step, options, command)
+        line = launch.srun_line(launches, [each.ensure() for each in launches], command)
     # Python ignores SIGPIPE, and an ignored signal outlasts an exec.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execvp("srun", line)
 
 
-def _print(step: list[launch.Component], helpers: list[list[list[str]]], command: list[str]) -> None:
-    images = {each.image for each in step}
-    for each in step:
+def _print(launches: list[launch.Launch], command: list[str]) -> None:
+    images, lines = {each.image for each in launches}, []
+    for each in launches:
         in_job.warn_of_a_choice(each.options)
-    last = launch.srun_line(step, [each.options for each in step], command)
-    for line in [*(helper for own in helpers for helper in own), last]:
+        lines += [
+            commands.ensure_step(c.options, [*steps.SELF, *each.ensure_args(c)]) for c in each.components
+        ]
+    for line in [*lines, launch.srun_line(launches, [each.options for each in launches], command)]:
         click.echo(os.fsencode(shlex.join(redact(word) if word in images else word for word in line)))
-    first, part = (
-        split_options(step[0].options).placement.get("nodelist", "").partition(",")[0],
-        step[0].parts[0],
-    )
+    first, job = launches[0], launches[0].components[0]
+    node = split_options(first.options).placement.get("nodelist", "").partition(",")[0]
     shell = commands.shell_command(
-        step[0].name, part.leader, first if first and "[" not in first else None, part.group
+        first.name, job.leader, node if node and "[" not in node else None, job.group
     )
     common.say(f"# a shell in the container: {shlex.join(shell)}")

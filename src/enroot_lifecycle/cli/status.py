@@ -9,6 +9,7 @@ from enroot_lifecycle.cleanup.identity import identity, identity_line
 from enroot_lifecycle.cleanup.status import Entry, Status, bytes_in, read_status
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.nodes import across_nodes
+from enroot_lifecycle.cli.sweep_report import forecast
 from enroot_lifecycle.config import file
 from enroot_lifecycle.policy.facts import Decision
 from enroot_lifecycle.state.events import Journal
@@ -57,10 +58,6 @@ def _item(entry: Entry) -> dict[str, Any]:
         "waits_for": sorted(decision.waits_for),
         "kept_until": decision.kept_until,
     }
-
-
-def forecast(enforced: list[Entry]) -> str:
-    return f"enforce would remove {len(enforced)} and free {text.size(bytes_in(enforced))}"
 
 
 def forecast_json(enforced: list[Entry] | None) -> dict[str, Any] | None:
@@ -134,7 +131,7 @@ def _print_tables(found: Status) -> None:
     rows = [
         [
             disk.point,
-            disk.kind + " (RAM)" * disk.in_ram,
+            f"{disk.kind} (RAM)" if disk.in_ram else disk.kind,
             *map(text.size, (found.held_on(device), disk.space.used, disk.space.free)),
         ]
         for device, disk in found.disks.items()
@@ -149,14 +146,15 @@ def _print_tables(found: Status) -> None:
 def _summary(found: Status, last_sweep: float | None) -> str:
     kinds = [entry.decision.item.kind for entry in found.entries]
     fullest = max((disk.space.used / (disk.space.capacity or 1) for disk in found.disks.values()), default=0)
+    enforce = forecast_json(found.enforced)
     parts = [
         f"containers {kinds.count('container')}",
         f"images {kinds.count('image')}",
         f"held {text.size(bytes_in(found.entries))}",
         f"in RAM {text.size(found.held_in_ram)}",
         f"to go {sum(entry.decision.remove for entry in found.entries)}"
-        + ("" if found.enforced is None else f" in observe mode ({forecast(found.enforced)})"),
+        + (f" in observe mode ({forecast(enforce)})" if enforce else ""),
         f"fullest disk {fullest:.0%}",
         f"last good sweep {_ago(last_sweep) if last_sweep else 'never'}",
     ]
-    return ", ".join(parts + ["DISABLED"] * is_disabled())
+    return ", ".join([*parts, "DISABLED"] if is_disabled() else parts)

@@ -5,6 +5,7 @@ import time
 import zlib
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import click
 import psutil
@@ -13,9 +14,9 @@ from enroot_lifecycle.cleanup import sweep as sweeper
 from enroot_lifecycle.cleanup.metrics import metrics
 from enroot_lifecycle.cleanup.planner import node_name
 from enroot_lifecycle.cli import common
-from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.cli.nodes import across_nodes
-from enroot_lifecycle.cli.status import forecast, forecast_json
+from enroot_lifecycle.cli.status import forecast_json
+from enroot_lifecycle.cli.sweep_report import report_lines
 from enroot_lifecycle.config import file, values
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux import files
@@ -23,7 +24,6 @@ from enroot_lifecycle.provision import flatten
 from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.text import size
 
 GRACE_SECONDS = 30
 
@@ -62,9 +62,10 @@ def sweep(
             journal.fail(0, None, "failed", "the sweep", error)
         raise explain(error) from error
     if as_json:
-        _print_json(report)
+        common.print_json(**_json(report))
     elif not quiet:
-        _print(report)
+        for line in report_lines(_json(report)):
+            common.say(line)
     if report.error and not quiet:
         common.complain(report.error)
     sys.exit(1 if report.error or report.failed or report.shortfalls else 0)
@@ -89,7 +90,7 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
     ask = partial(live_jobs, settings.slurm.bin_dir, settings.slurm.conf, node_name(node, name))
     report = sweeper.sweep(node, ask, dry_run, uid)
     for warning in file.pattern_warnings(settings) if dry_run else ():
-        say(f"enroot-lifecycle: warning: {warning}", err=True)
+        common.warn(warning)
     if dry_run and settings.cleanup.mode == "observe" and not report.error:
         try:
             report.enforced = sweeper.under_enforce(report, ask)
@@ -111,49 +112,18 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
     return report
 
 
-def _print_json(report: sweeper.Report) -> None:
-    common.print_json(
-        dry_run=report.dry_run,
-        skipped=report.skipped,
-        asked_slurm=report.asked_slurm,
-        error=report.error and report.error.message,
-        removed=list(map(common.describe, report.removed)),
-        kept=list(map(common.describe, report.kept)),
-        failed=[{"path": path, "reason": reason} for path, reason in report.failed.items()],
-        shortfalls=[
+def _json(report: sweeper.Report) -> dict[str, Any]:
+    return {
+        "dry_run": report.dry_run,
+        "skipped": report.skipped,
+        "asked_slurm": report.asked_slurm,
+        "error": report.error and report.error.message,
+        "removed": list(map(common.describe, report.removed)),
+        "kept": [common.describe(d) | {"held_back": d.held, "observed": d.observed} for d in report.kept],
+        "failed": [{"path": path, "reason": reason} for path, reason in report.failed.items()],
+        "shortfalls": [
             {"mount": point, "bytes": a.size, "inodes": a.inodes} for point, a in report.shortfalls.items()
         ],
-        warnings=report.warnings,
-        enforce=forecast_json(report.enforced),
-    )
-
-
-def _print(report: sweeper.Report) -> None:
-    if report.skipped:
-        say("another sweep is running")
-        return
-    verb = "would remove" if report.dry_run else "removed"
-    for decision in report.removed:
-        say(f"{verb} {decision.item.path}: {decision.reason}")
-    listed = {decision.item.path for decision in report.removed}
-    for entry in report.enforced or ():
-        if (path := entry.decision.item.path) not in listed:
-            say(f"enforce would remove {path} ({size(entry.size or 0)}): {entry.decision.reason}")
-    for decision in report.kept:
-        # Of what only observe mode holds back, the lines above have said more, and with Slurm's answer.
-        if decision.held and not (decision.observed and report.enforced is not None):
-            say(f"kept {decision.item.path}: {decision.reason}")
-    for path, reason in report.failed.items():
-        say(f"cannot remove {path}: {reason}")
-    for point, missing in report.shortfalls.items():
-        say(f"{point} is still {missing} above the low watermark, and nothing else may be removed")
-    for warning in report.warnings:
-        say(f"warning: {warning}")
-    if report.enforced is None:
-        say(f"{verb} {len(report.removed)}, kept {len(report.kept)}")
-    else:
-        # Counted as the forecast is: a container and its overlay are one.
-        now = sum(entry.decision.item.path in listed for entry in report.enforced)
-        own = sum(decision.item.kind in ("record", "debris") for decision in report.removed)
-        besides = f"; old records and logs, which go in either mode: {own}" if own else ""
-        say(f"{forecast(report.enforced)}; in observe mode, a sweep removes {now}{besides}")
+        "warnings": report.warnings,
+        "enforce": forecast_json(report.enforced),
+    }

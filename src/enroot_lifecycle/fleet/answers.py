@@ -5,15 +5,18 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from enroot_lifecycle.fleet import hosts
-from enroot_lifecycle.fleet.ssh import MARK, Reply
+from enroot_lifecycle.fleet.ssh import MARK, Capture
+from enroot_lifecycle.job.reply import Reply, messages_in
 from enroot_lifecycle.text import shorten
 
 T = TypeVar("T")
 Fact = TypeVar("Fact", bound=Hashable)
+
+Json = dict[str, Any]
 
 FORMAT = 1
 NOT_FOUND, SSH_FAILED = 127, 255
@@ -27,24 +30,7 @@ class Answer(Generic[T]):
     exit_code: int | None = None  # of the command, if it ran to its end
     error: str | None = None  # why there is no content
     content: T | None = None
-
-
-@dataclass(frozen=True)
-class Output:
-    """Of a command that ran to its end."""
-
-    text: str
-    complaints: list[str]  # its own lines on standard error
-
-    def json(self) -> dict[str, Any]:
-        found: dict[str, Any] = json.loads(self.text, parse_float=_finite, parse_constant=_finite)
-        if found["format"] != FORMAT:
-            raise UnknownFormat
-        return found
-
-
-class UnknownFormat(Exception):
-    pass
+    reply: Reply = field(default_factory=Reply)  # a sweep may answer, and yet fail or warn
 
 
 def _finite(number: str) -> float:
@@ -54,25 +40,32 @@ def _finite(number: str) -> float:
     return value
 
 
-def understand(node: str, reply: Reply, read: Callable[[Output], T]) -> Answer[T]:
-    _, started, printed = reply.output.partition(MARK)
-    said = [line.strip() for line in reply.complaints.decode(errors="replace").split("\n") if line.strip()]
-    ours = [line for line in said if line.startswith(("enroot-lifecycle: ", "hint: ", "Error: "))]
-    words = shorten("; ".join(ours or said[-1:]).removeprefix("enroot-lifecycle: "), 1000)
-    if reply.cut_short:
-        return Answer(node, error=reply.cut_short)
-    if reply.status == SSH_FAILED or not started:
-        return Answer(node, error=words or "the connection closed with no answer")
-    if reply.status == NOT_FOUND:
+def understand(node: str, capture: Capture, read: Callable[[Json], T]) -> Answer[T]:
+    _, started, printed = capture.output.partition(MARK)
+    reply, lines = Reply(), list[bytes]()
+    for _, message in messages_in(filter(bytes.strip, capture.errors.split(b"\n")), lines.append):
+        reply.add(message)
+    # With no failure of ours, the last line is ssh's, the shell's or Python's.
+    cause = reply.failure.message if reply.failure else b"".join(lines[-1:]).decode(errors="replace").strip()
+    cause = shorten(
+        f"{cause}; hint: {reply.failure.hint}" if reply.failure and reply.failure.hint else cause, 1000
+    )
+    if capture.cut_short:
+        return Answer(node, error=capture.cut_short)
+    if capture.status == SSH_FAILED or not started:
+        return Answer(node, error=cause or "the connection closed with no answer")
+    if capture.status == NOT_FOUND:
         return Answer(node, error="enroot-lifecycle is not on the PATH that ssh gives a command")
+    if not printed.strip():
+        return Answer(node, capture.status, cause or f"it printed nothing, and exited {capture.status}")
     try:
-        return Answer(node, reply.status, content=read(Output(printed.decode(errors="replace"), ours)))
-    except UnknownFormat:
-        error = "its answer has a format that this release does not know; upgrade this host"
+        found = json.loads(printed.decode(errors="replace"), parse_float=_finite, parse_constant=_finite)
+        if found["format"] == FORMAT:
+            return Answer(node, capture.status, content=read(found), reply=reply)
+        error = "its answer has a format that this version does not know; upgrade this host"
     except MALFORMED:
-        silent = words or f"it printed nothing, and exited {reply.status}"
-        error = "its answer cannot be read; run the command on the node" if printed.strip() else silent
-    return Answer(node, reply.status, error)
+        error = "its answer cannot be read; run the command on the node"
+    return Answer(node, capture.status, error)
 
 
 def contents(answers: Iterable[Answer[T]]) -> dict[str, T]:
@@ -92,6 +85,11 @@ def counted(nodes: Sequence[str]) -> str:
     return hosts.fold(nodes) + (f" ({len(nodes)})" if len(nodes) > 1 else "")
 
 
+def folded(said: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    """Each text once, after the nodes that said it."""
+    return (f"{counted(nodes)}: {text}" for text, nodes in nodes_by_fact(said).items())
+
+
 def without_name(message: str, node: str) -> str:
     """So that messages which differ only in the node's own name fold."""
     return re.sub(
@@ -101,8 +99,15 @@ def without_name(message: str, node: str) -> str:
 
 def unanswered(answers: Iterable[Answer[Any]]) -> Iterator[str]:
     errors = {answer.node: [without_name(answer.error, answer.node)] for answer in answers if answer.error}
-    for error, nodes in nodes_by_fact(errors).items():
-        yield f"no answer from {counted(nodes)}: {error}"
+    return (f"no answer from {line}" for line in folded(errors))
+
+
+def complaints(answer: Answer[Any]) -> list[str]:
+    """Of a node that has answered all the same."""
+    lines = [f"warning: {warning}" for warning in answer.reply.warnings]
+    if failure := answer.reply.failure:
+        lines += [failure.message, f"hint: {failure.hint}"] if failure.hint else [failure.message]
+    return [without_name(line, answer.node) for line in lines]
 
 
 def exit_code(answers: Iterable[Answer[Any]]) -> int:

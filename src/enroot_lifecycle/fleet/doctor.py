@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from enroot_lifecycle.doctor.examine import CRITICAL, OK, STATUS_NAMES, UNKNOWN, WARNING, Report
 from enroot_lifecycle.doctor.strategy import Strategy
-from enroot_lifecycle.fleet.answers import Answer, Output, counted, nodes_by_fact, without_name
+from enroot_lifecycle.fleet.answers import Answer, Json, counted, folded, nodes_by_fact, without_name
 from enroot_lifecycle.site.finding import Finding
 
 WORST_FIRST = (CRITICAL, UNKNOWN, WARNING, OK)
@@ -16,15 +16,8 @@ WORST_FIRST = (CRITICAL, UNKNOWN, WARNING, OK)
 FIGURE = re.compile(r"(?<!\S)[\d.]+( ([KMGT]i)?B|[%dhms])(?!\w)")
 
 
-def read(output: Output, ignored: Collection[str]) -> dict[str, Any]:
-    """We leave out the ignored findings here, since a node refuses an id that is newer than it is."""
-    found = output.json()
-    found["findings"] = [finding for finding in found["findings"] if finding["id"] not in ignored]
-    return found | {"status": STATUS_NAMES[_report(found).status]}
-
-
-def _report(found: Mapping[str, Any]) -> Report:
-    """Without the keys that a later release has added."""
+def read(found: Json) -> Report:
+    """Later versions may add keys."""
 
     def finding(given: Mapping[str, Any]) -> Finding:
         words: dict[str, Any] = {field.name: str(given[field.name]) for field in fields(Finding)}
@@ -34,42 +27,39 @@ def _report(found: Mapping[str, Any]) -> Report:
         return [{"check": str(entry["check"]), "reason": str(entry["reason"])} for entry in found[key]]
 
     report = Report(
-        list(map(finding, found["findings"])), checks("skipped"), checks("errors"), smoke=found.get("smoke")
+        list(map(finding, found["findings"])), checks("skipped"), checks("errors"), smoke=found["smoke"]
     )
-    # An earlier release does not say how it makes containers.
-    if made := found.get("containers"):
+    if made := found["containers"]:
         report.containers = Strategy(**{field.name: made[field.name] for field in fields(Strategy)})
     # Whatever cannot be printed fails now, while it is still one node's fault.
     list(report.lines())
     return report
 
 
-def status_of(answer: Answer[dict[str, Any]]) -> int:
-    return STATUS_NAMES.index(answer.content["status"]) if answer.content else UNKNOWN
+def checked(found: Json) -> Json:
+    read(found)
+    return found
 
 
-def exit_code(answers: Sequence[Answer[dict[str, Any]]]) -> int:
-    return min(map(status_of, answers), key=WORST_FIRST.index)
+def exit_code(reports: Iterable[Report | None]) -> int:
+    """None stands for a node that gave no answer."""
+    return min((report.status if report else UNKNOWN for report in reports), key=WORST_FIRST.index)
 
 
-def summary(answers: Sequence[Answer[dict[str, Any]]]) -> str:
-    folded = nodes_by_fact(
-        {
-            answer.node: [STATUS_NAMES[status_of(answer)].lower() if answer.content else ""]
-            for answer in answers
-        }
+def summary(answers: Sequence[Answer[Report]]) -> str:
+    nodes = nodes_by_fact(
+        {each.node: [STATUS_NAMES[each.content.status].lower() if each.content else ""] for each in answers}
     )
     order = ["critical", "", "unknown", "warning", "ok"]
     parts = [
-        f"{f'{word} on' if word else 'no answer from'} {counted(folded[word])}"
+        f"{f'{word} on' if word else 'no answer from'} {counted(nodes[word])}"
         for word in order
-        if word in folded
+        if word in nodes
     ]
-    return f"{STATUS_NAMES[exit_code(answers)]}: {'; '.join(parts)}"
+    return f"{STATUS_NAMES[exit_code(each.content for each in answers)]}: {'; '.join(parts)}"
 
 
-def lines(found: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    reports = {node: _report(of_node) for node, of_node in found.items()}
+def lines(reports: Mapping[str, Report]) -> Iterator[str]:
     yield from _findings(reports)
     # The reasons belong to their way, so nodes fold only if they agree on all of its lines.
     ways = {
@@ -81,9 +71,8 @@ def lines(found: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
         node: [without_name(line, node) for line in replace(report, findings=[], containers=None).lines()]
         for node, report in reports.items()
     }
-    for facts in (ways, others):
-        for fact, nodes in nodes_by_fact(facts).items():
-            yield from f"{counted(nodes)}: {fact}".split("\n")
+    for text in (*folded(ways), *folded(others)):
+        yield from text.split("\n")
 
 
 def _findings(reports: Mapping[str, Report]) -> Iterator[str]:

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from enroot_lifecycle.fleet.answers import Output, counted
+from enroot_lifecycle.fleet.answers import Json, counted
 from enroot_lifecycle.state.events import describe
 
 # Entries that read alike are the same event if they are this near to the first of them.
@@ -17,11 +16,10 @@ class Entry:
     time: float
     seconds: float
     words: str  # all but the two above
-    event: dict[str, Any]
+    event: Json
 
 
-def read(output: Output) -> list[Entry]:
-    found = output.json()
+def read(found: Json) -> list[Entry]:
     entries = [
         Entry(float(event["time"]), float(event["seconds"]), describe(event | {"seconds": 0}), event)
         for event in [*found["events"], *found.get("under_way", ())]

@@ -1,4 +1,4 @@
-"""Runs one command on many nodes, and gathers what each sends."""
+"""The one way to reach nodes outside a job: runs one command on many, and gathers what each sends."""
 
 import os
 import resource
@@ -14,47 +14,47 @@ from ClusterShell.Worker.Ssh import SshClient, WorkerSsh
 
 from enroot_lifecycle import text
 from enroot_lifecycle.fleet import clush, hosts
-from enroot_lifecycle.stack.slurm_tools import SENT_VARIABLE
+from enroot_lifecycle.job.reply import SENT_VARIABLE, SSH
 
 # Parts the command's output from whatever the login shell has printed.
 MARK = b"\n--- enroot-lifecycle ---\n"
 MAX_BYTES_OF_A_NODE, MAX_BYTES = 64 << 20, 1 << 30
-KEPT_COMPLAINTS = 16 << 10
+KEPT_ERRORS = 16 << 10
 
 
 @dataclass
-class Reply:
+class Capture:
     status: int | None = None  # ssh's, if it ended by itself
     output: bytearray = field(default_factory=bytearray)
-    complaints: bytes = b""
+    errors: bytes = b""
     cut_short: str = ""  # why we gave up on it
 
 
 class _Gatherer(EventHandler):  # type: ignore[misc]
     def __init__(self, nodes: Sequence[str]) -> None:
-        self.replies, self.size = {node: Reply() for node in nodes}, 0
+        self.captures, self.size = {node: Capture() for node in nodes}, 0
 
     def take(self, node: str, stream: str, chunk: bytes) -> bool:
         """False once the node has sent too much."""
-        reply = self.replies[node]
+        capture = self.captures[node]
         if stream == WorkerSsh.SNAME_STDERR:
-            reply.complaints = (reply.complaints + chunk)[-KEPT_COMPLAINTS:]
+            capture.errors = (capture.errors + chunk)[-KEPT_ERRORS:]
             return True
-        reply.output += chunk
+        capture.output += chunk
         self.size += len(chunk)
-        if len(reply.output) > MAX_BYTES_OF_A_NODE:
-            reply.cut_short = (
+        if len(capture.output) > MAX_BYTES_OF_A_NODE:
+            capture.cut_short = (
                 f"its answer is over {text.size(MAX_BYTES_OF_A_NODE)}; run the command on the node"
             )
         elif self.size > MAX_BYTES:
-            reply.cut_short = f"the answers together are over {text.size(MAX_BYTES)}; ask fewer nodes"
-        if reply.cut_short:
-            self.size -= len(reply.output)
-            reply.output.clear()
-        return not reply.cut_short
+            capture.cut_short = f"the answers together are over {text.size(MAX_BYTES)}; ask fewer nodes"
+        if capture.cut_short:
+            self.size -= len(capture.output)
+            capture.output.clear()
+        return not capture.cut_short
 
     def ev_hup(self, worker: Any, node: str, rc: int) -> None:
-        self.replies[node].status = rc
+        self.captures[node].status = rc
 
 
 class _Client(SshClient):  # type: ignore[misc]
@@ -68,7 +68,7 @@ class _Worker(WorkerSsh):  # type: ignore[misc]
     SHELL_CLASS = _Client
 
 
-def run(nodes: Sequence[str], arguments: Sequence[str], seconds: float) -> dict[str, Reply]:
+def run(nodes: Sequence[str], arguments: Sequence[str], seconds: float) -> dict[str, Capture]:
     """Each node has that long from when its turn comes."""
     task = task_self(Defaults(clush.settings_files("defaults.conf")))
     for key, value in clush.ssh_settings().items():
@@ -82,16 +82,15 @@ def run(nodes: Sequence[str], arguments: Sequence[str], seconds: float) -> dict[
     worker = _Worker(
         hosts.fold(nodes), command="exec /bin/sh", handler=gatherer, timeout=seconds, stderr=True
     )
-    # A variable and no option, which an earlier release would refuse.
     script = (
-        f"printf %s {shlex.quote(MARK.decode())}; export {SENT_VARIABLE}=1; "
+        f"printf %s {shlex.quote(MARK.decode())}; export {SENT_VARIABLE}={SSH}; "
         f"exec enroot-lifecycle {shlex.join(arguments)} </dev/null\n"
     )
     worker.write(os.fsencode(script))
     worker.set_write_eof()
     task.schedule(worker)
     task.resume()
-    for reply in gatherer.replies.values():
-        if reply.status is None and not reply.cut_short:
-            reply.cut_short = f"timed out after {text.duration(seconds)}; --node-timeout allows longer"
-    return gatherer.replies
+    for capture in gatherer.captures.values():
+        if capture.status is None and not capture.cut_short:
+            capture.cut_short = f"timed out after {text.duration(seconds)}; --node-timeout allows longer"
+    return gatherer.captures

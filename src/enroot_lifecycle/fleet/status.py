@@ -7,48 +7,47 @@ from dataclasses import dataclass
 from typing import Any
 
 from enroot_lifecycle import text
-from enroot_lifecycle.fleet.answers import Output, counted, nodes_by_fact
+from enroot_lifecycle.fleet.answers import Json, counted, nodes_by_fact
 
 TOPICS = ("version", "cluster file", "mode", "disabled", "last good sweep", "disk", "warning", "image")
-# The first release has none of these three keys.
-UNKNOWN = "not reported"
 SWEEP_AGES = ((2 * 3600, "within 2h"), (86400, "2h to 1d ago"), (float("inf"), "over 1d ago"))
 
 
 @dataclass(frozen=True)
-class Seen:
+class NodeStatus:
     # A topic, a rank within it, and what is so. Figures come in bands, since no two nodes' are equal.
     facts: list[tuple[str, int, str]]
     totals: Counter[str]
     fullest: int
 
 
-def read(output: Output) -> Seen:
-    found = output.json()
+def read(found: Json) -> NodeStatus:
     items, disks = found["items"], [(str(disk["mount"]), *_fullness(disk)) for disk in found["filesystems"]]
     facts = [
-        ("version", 0, str(found.get("version", UNKNOWN))),
-        ("cluster file", 0, str(found.get("cluster_sha256", ""))[:12] or UNKNOWN),
-        ("mode", 0, str(found.get("mode", UNKNOWN))),
-        *[("disabled", 0, "yes")] * bool(found["disabled"]),
+        ("version", 0, str(found["version"])),
+        ("cluster file", 0, str(found["cluster_sha256"])[:12]),
+        ("mode", 0, str(found["mode"])),
         ("last good sweep", *_sweep_age(found["last_good_sweep"])),
         *(_disk(*disk) for disk in disks),
         *(("warning", 0, str(warning)) for warning in found["warnings"]),
-        *(
-            ("image", 0, f"{item['source'] or item['name']}{' (due to go)' * bool(item['goes'])}")
-            for item in items
-            if item["kind"] == "image"
-        ),
+        *(("image", 0, _image(item)) for item in items if item["kind"] == "image"),
     ]
+    if found["disabled"]:
+        facts.append(("disabled", 0, "yes"))
     totals = Counter(
         containers=sum(item["kind"] == "container" for item in items),
         images=sum(item["kind"] == "image" for item in items),
         held=sum(_size(item["bytes"] or 0) for item in items),
         ram=_size(found["ram_bytes"]),
     )
-    if enforce := found.get("enforce"):
+    if enforce := found["enforce"]:
         totals.update(observing=1, would_go=_size(enforce["count"]), would_free=_size(enforce["bytes"]))
-    return Seen(facts, totals, max((percent for _, percent, _ in disks), default=0))
+    return NodeStatus(facts, totals, max((percent for _, percent, _ in disks), default=0))
+
+
+def _image(item: Json) -> str:
+    name = str(item["source"] or item["name"])
+    return f"{name} (due to go)" if item["goes"] else name
 
 
 def _size(count: Any) -> int:
@@ -64,11 +63,9 @@ def _fullness(disk: Mapping[str, Any]) -> tuple[int, str]:
         used, free = _size(disk[f"used_{unit}"]), _size(disk[f"free_{unit}"])
         return 100 * used // (used + free or 1)
 
-    return (
-        (percent("bytes"), "full")
-        if percent("bytes") >= percent("inodes")
-        else (percent("inodes"), "of inodes")
-    )
+    if percent("bytes") >= percent("inodes"):
+        return percent("bytes"), "full"
+    return percent("inodes"), "of inodes"
 
 
 def _disk(mount: str, percent: int, measure: str) -> tuple[str, int, str]:
@@ -85,7 +82,7 @@ def _sweep_age(moment: float | None) -> tuple[int, str]:
     return next((rank, words) for rank, (limit, words) in enumerate(SWEEP_AGES) if age < limit)
 
 
-def rows(seen: Mapping[str, Seen]) -> Iterator[list[str]]:
+def rows(seen: Mapping[str, NodeStatus]) -> Iterator[list[str]]:
     """Of equal rank, what most nodes say comes first, so the odd ones stand out below it."""
     folded = nodes_by_fact({node: of_node.facts for node, of_node in seen.items()})
     for fact in sorted(
@@ -95,7 +92,7 @@ def rows(seen: Mapping[str, Seen]) -> Iterator[list[str]]:
         yield [fact[0], text.shorten(fact[2], 200), counted(folded[fact])]
 
 
-def summary(seen: Mapping[str, Seen], asked: int) -> str:
+def summary(seen: Mapping[str, NodeStatus], asked: int) -> str:
     totals: Counter[str] = Counter()
     for of_node in seen.values():
         totals.update(of_node.totals)

@@ -9,15 +9,7 @@ from enroot_lifecycle.stack.srun import split_options
 from enroot_lifecycle.text import digest
 
 PROGRAM = ("enroot-lifecycle",)
-# A helper step is laid out like the real one, so that Slurm gives it the same nodes; one task on each does
-# the work, and then names its node.
-ON_EACH_NODE = [
-    "sh",
-    "-c",
-    '[ "$SLURM_LOCALID" != 0 ] || { "$@" >/dev/null && echo "ensured-on=$SLURMD_NODENAME"; }',
-    "sh",
-]
-ON_EACH_NODE_ALOUD = ["sh", "-c", '[ "$SLURM_LOCALID" != 0 ] || exec "$@"', "sh"]
+ENSURE_SCRIPT = '[ "$SLURM_LOCALID" != 0 ] || { "$@" >/dev/null && echo "ensured-on=$SLURMD_NODENAME"; }'
 
 
 def default_label(image: str) -> str:
@@ -37,10 +29,15 @@ def container_args(name: str) -> list[str]:
     return [f"--container-name={name}:no_exec"]
 
 
-def helper_step(srun_options: Sequence[str], command: Sequence[str], aloud: bool = False) -> list[str]:
+def ensure_args(image: str, job_id: int | str, label: str) -> list[str]:
+    return ["ensure", f"--label={label}", f"--job={job_id}", image]
+
+
+def ensure_step(srun_options: Sequence[str], command: Sequence[str]) -> list[str]:
+    """For a script to run. It is laid out like the real step, so that Slurm gives it the same nodes."""
+    options = ["--overlap", "--mpi=none", "--input=none", "--export=ALL"]
     placement = split_options(srun_options).placement_args
-    wrapper = ON_EACH_NODE_ALOUD if aloud else ON_EACH_NODE
-    return ["srun", "--overlap", "--mpi=none", "--input=none", "--export=ALL", *placement, *wrapper, *command]
+    return ["srun", *options, *placement, "sh", "-c", ENSURE_SCRIPT, "sh", *command]
 
 
 def ensure_command(
@@ -52,7 +49,7 @@ def ensure_command(
 ) -> list[str]:
     """A step that makes the container on the selected nodes, and prints ensured-on=NODE for each."""
     label = default_label(image) if label is None else check_label(label)
-    return helper_step(srun_options, [*program, "ensure", f"--label={label}", f"--job={job_id}", image])
+    return ensure_step(srun_options, [*program, *ensure_args(image, job_id, label)])
 
 
 def srun_command(name: str, command: Sequence[str], srun_options: Sequence[str] = ()) -> list[str]:
@@ -60,10 +57,14 @@ def srun_command(name: str, command: Sequence[str], srun_options: Sequence[str] 
     return ["srun", *srun_options, *container_args(name), *command]
 
 
-def one_task(job_id: int | str, node: str | None, het_group: int | None) -> list[str]:
+def in_job(leader: int | str, het_group: int | None) -> list[str]:
     """srun reaches a component only through its leader's id."""
-    chosen = {"jobid": job_id, "het-group": het_group, "nodelist": node, "nodes": 1, "ntasks": 1}
-    return ["--overlap", *(f"--{option}={value}" for option, value in chosen.items() if value is not None)]
+    return [f"--jobid={leader}"] if het_group is None else [f"--jobid={leader}", f"--het-group={het_group}"]
+
+
+def one_task(job_id: int | str, node: str | None, het_group: int | None) -> list[str]:
+    where = [] if node is None else [f"--nodelist={node}"]
+    return ["--overlap", *in_job(job_id, het_group), *where, "--nodes=1", "--ntasks=1"]
 
 
 def shell_command(

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 
 from enroot_lifecycle.job import commands
 from enroot_lifecycle.job.context import Tell
-from enroot_lifecycle.job.steps import Part
+from enroot_lifecycle.job.placement import Component
 from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.text import digest
 
 PREFIX = ".enroot-lifecycle-once."
 
 
-def once(container: str, key: str, work: Callable[[], int], tell: Tell) -> int:
+def run_once(container: str, key: str, work: Callable[[], int], tell: Tell) -> int:
     """The status of the run that counts for this caller.
 
     One file in the container is both the lock and the list of outcomes, so it lives exactly as long. The
@@ -40,10 +40,10 @@ def once(container: str, key: str, work: Callable[[], int], tell: Tell) -> int:
         return status
 
 
-def run_in_container(name: str, part: Part, options: Sequence[str], command: Sequence[str]) -> int:
+def run_in_container(name: str, component: Component, options: Sequence[str], command: Sequence[str]) -> int:
     """One task on this node, through Pyxis, so that its options mean what they mean in any other step."""
     node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
-    where = [*commands.one_task(part.leader, node, part.group), "--mpi=none", "--input=none"]
+    where = [*commands.one_task(component.leader, node, component.group), "--mpi=none", "--input=none"]
     # srun would take the enclosing step's layout from its variables.
     environment = {
         k: v

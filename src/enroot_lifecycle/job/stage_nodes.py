@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.job import steps
+from enroot_lifecycle.job import placement
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.stack.slurm_tools import SECONDS, SlurmTools
@@ -27,7 +27,7 @@ _slurm = SlurmTools.as_in_this_shell
 @dataclass(frozen=True)
 class Choice:
     options: list[str]
-    own: steps.Part | None = None  # the user's allocation, if no new one is needed
+    own: placement.Component | None = None  # the user's allocation, if no new one is needed
     skipped: dict[str, str] = field(default_factory=dict)  # nodes of the partition, with their states
     unusable: dict[str, str] = field(default_factory=dict)  # nodes that the user named, with their states
     is_empty: bool = False
@@ -88,13 +88,13 @@ def _require_known_options(options: Sequence[str]) -> None:
         raise BadInput(f"srun does not take these as options: {ran.last_words}", "see srun --help")
 
 
-def _own_part(options: Sequence[str], given: Collection[str]) -> steps.Part | None:
+def _own_component(options: Sequence[str], given: Collection[str]) -> placement.Component | None:
     if "jobid" not in given and ("SLURM_JOB_ID" not in os.environ or "partition" in given):
         return None
-    [part, *others], _ = steps.parts_of(options)
-    if others or (steps.het_groups() and part.group is None and "jobid" not in given):
+    [own, *others], _ = placement.components_of(options)
+    if others or (placement.het_groups() and own.group is None and "jobid" not in given):
         raise BadInput("stage serves one component at a time", "call it once for each --het-group")
-    return part
+    return own
 
 
 def choose(srun_options: Sequence[str]) -> Choice:
@@ -103,7 +103,7 @@ def choose(srun_options: Sequence[str]) -> Choice:
     if "clusters" in given:
         raise BadInput("stage cannot reach another cluster", "run it on a host of that cluster")
     _require_known_options(srun_options)
-    own = _own_part(srun_options, given)
+    own = _own_component(srun_options, given)
     options = [*srun_options, *([f"--jobid={own.leader}"] if own else [])]
     if own and own.group is None and "jobid" in given and _is_het_leader(own.leader):
         # srun and sbcast would take the first component's id for the whole job.

@@ -1,20 +1,19 @@
 """What `stage` has one node do, as the user."""
 
 import copy
-import json
 import os
 import signal
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 from enroot_lifecycle.config.settings import in_bytes
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import delivery
 from enroot_lifecycle.images.image import SUPERBLOCK, Image, opened
-from enroot_lifecycle.job import stage_nodes
+from enroot_lifecycle.job import reply, stage_nodes
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext
-from enroot_lifecycle.job.stage_steps import MARK, Answer
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
@@ -22,11 +21,14 @@ from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.stack import reference
 from enroot_lifecycle.store.layout import choose_place
-from enroot_lifecycle.text import digest, shorten, size
+from enroot_lifecycle.text import digest, size
 
 # For each block. sbcast's default is Slurm's MessageTimeout, which a busy disk can exceed.
 BLOCK_SECONDS = 120
 ASK_THE_ADMIN = "ask the admin to run `enroot-lifecycle doctor` on those nodes"
+
+# A task's input: the `image`, and what the steps before it have learnt.
+Order = dict[str, Any]
 
 
 def fingerprint(image: Image) -> str:
@@ -47,13 +49,13 @@ def broadcast(file: str, step: str, nodes: str, target: str) -> None:
 
 
 class Task:
-    """An `order` has the `image`, and what earlier steps have learnt of it."""
+    """Each public method is an action, and returns the node's answer."""
 
-    def __init__(self, context: UserContext, order: Answer, sent: threading.Event) -> None:
+    def __init__(self, context: UserContext, order: Order, sent: threading.Event) -> None:
         self.context, self.order, self.sent = context, order, sent
 
-    def survey(self) -> Answer:
-        found: Answer = {"machine": os.uname().machine, "cache": self.context.cache.directory}
+    def survey(self) -> dict[str, Any]:
+        found = {"machine": os.uname().machine, "cache": self.context.cache.directory}
         if not reference.is_file(image := self.order["image"]):
             return found | {"confirmed": self._confirmed(image)}
         try:
@@ -62,7 +64,7 @@ class Task:
         except Failure as error:
             return found | {"unseen": error.message}
 
-    def fetch(self) -> Answer:
+    def fetch(self) -> dict[str, Any]:
         with self.context.image_file(self.order["image"], None) as path:
             found = {"digest": delivery.digest_of(path), "size": os.stat(path).st_size}
             return found | {"confirmed": self._confirmed(self.order["image"])}
@@ -77,19 +79,19 @@ class Task:
         context.registry, context.tell = delivery.Delivery(context.registry, *said, arrived), lambda _: None
         return context.image_file(self.order["image"], None)
 
-    def send(self) -> Answer:
+    def send(self) -> dict[str, Any]:
         with self._file() as path:
             broadcast(path, self.order["step"], self.order["nodes"], self.order["target"])
         return {}
 
-    def receive(self) -> Answer:
+    def receive(self) -> dict[str, Any]:
         with suppress(delivery.Absent), self._file():
             return {}
         whole = self.order["size"]
         with delivery.landing(self.context.cache.directory, self.order["token"], whole) as file:
             if not file:
                 return {}
-            say({"step": os.environ["SLURM_STEP_ID"]})
+            reply.send(result={"step": os.environ["SLURM_STEP_ID"]})
             while not self.sent.wait(1):
                 if os.environ.get("SLURM_NODEID") == "0" and (come := _size(file)):
                     self.context.registry.on_phase(f"Received {come * 10 // whole * 10}% of {size(whole)}")
@@ -98,7 +100,7 @@ class Task:
             with self._file(file):
                 return {}
 
-    def stock(self) -> Answer:
+    def unpack(self) -> dict[str, Any]:
         settings = self.context.settings
         with self._file() as path, opened(path) as image:
             self._require_service()
@@ -108,9 +110,9 @@ class Task:
         mounts = MountTable()
         in_ram = mounts.covering(os.path.realpath(choose_place(settings.paths, mounts))).kind in IN_RAM
         if way != "trusted" and in_ram and settings.store.budget is None:
-            return found | {"fleeting": "the store is in RAM, and has no store.budget"}
+            return found | {"temporary": "the store is in RAM, and has no store.budget"}
         if path.startswith(cache) and image.size > in_bytes(settings.images.budget, space_at(cache).capacity):
-            return found | {"fleeting": "the image is larger than images.budget"}
+            return found | {"temporary": "the image is larger than images.budget"}
         return found
 
     def _require_service(self) -> None:
@@ -124,32 +126,27 @@ def _size(file: str) -> int:
     return os.stat(file).st_size if os.path.exists(file) else 0
 
 
-def say(answer: Answer) -> None:
-    os.write(1, f"{MARK}{json.dumps({'node': os.environ.get('SLURMD_NODENAME'), **answer})}\n".encode())
-
-
 def _follow_input(sent: threading.Event, main: int) -> None:
     while os.read(0, 1):
         sent.set()
     signal.pthread_kill(main, signal.SIGTERM)
 
 
-def run(action: str, order: Answer, make_context: Callable[[], UserContext]) -> None:
+def run(action: str, order: Order, make_context: Callable[[], UserContext]) -> None:
+    """It exits 0 whether it fails or is called off, or srun would report that again for every node."""
     sent = threading.Event()
     try:
         task = Task(make_context(), order, sent)
-        # To be called off is no fault of this task's, for srun to report.
         signal.signal(signal.SIGTERM, _leave)
         threading.Thread(target=_follow_input, args=(sent, threading.get_ident()), daemon=True).start()
-        answer = getattr(task, action)()
+        reply.send(result=getattr(task, action)())
     except client.Unserved as why:
-        answer = {"error": shorten(f"steps will unpack it, since {why}", 500), "hint": ASK_THE_ADMIN}
+        reply.send_failure(Failure(f"steps will unpack it, since {why}", ASK_THE_ADMIN))
     except delivery.Absent:
-        answer = {"error": "the image is not in this node's cache"}
+        reply.send_failure(Failure("the image is not in this node's cache"))
     except (OSError, Failure) as error:
-        answer = {"error": shorten(explain(error).message, 500), "hint": explain(error).hint or ""}
+        reply.send_failure(explain(error))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    say(answer)
 
 
 def _leave(*_: object) -> None:

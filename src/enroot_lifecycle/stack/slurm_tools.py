@@ -15,8 +15,6 @@ from enroot_lifecycle.value import Value
 
 SECONDS = 120
 HINT = "check that Slurm's commands work here"
-# Set for a command that `--nodes` has sent, which must answer for its own host alone.
-SENT_VARIABLE = "ENROOT_LIFECYCLE_SENT"
 # These filter Slurm's answers, or pass the options of the caller's own job on to another.
 _MISLEADING = re.compile(r"(SLURM_(?!CONF|JWT)|S(QUEUE|INFO|ACCT|CONTROL|RUN|BATCH)_|PYXIS_|_?SLURM_SPANK)")
 
