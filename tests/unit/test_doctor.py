@@ -227,6 +227,10 @@ def test_a_script_that_is_named_relative_to_slurm_conf(image):
         ),
         ("rm -rf $DATA/pyxis_$SLURM_JOB_ID*", "hook-wipes-paths"),
         ("rm -rf $DATA/pyxis_*", "hook-wipes-paths"),
+        ('D=(/opt/x); D+=($DATA); for d in "${D[@]}"; do rm -rf $d; done', "hook-wipes-paths"),
+        ("D=(); D+=(pyxis_$SLURM_JOB_ID.0); rm -rf $DATA/${D[0]}", "hook-duplicate"),
+        ("D=$DATA; D+=/pyxis_$SLURM_JOB_ID.0; rm -rf $D", "hook-duplicate"),
+        ('case $1 in enroot) : ;; (*) sudo -u x bash -c "rm -r $DATA" ;; esac', "hook-wipes-paths"),
         ("rm -rf $DATA/pyxis_$SLURM_JOB_ID.* $DATA", "hook-wipes-paths"),
     ],
 )
@@ -306,6 +310,20 @@ def test_replace_is_advised_only_where_it_would_act(image, by_name):
     image.append(SLURM, f"Epilog={THEIRS}\n" * by_name)
     [finding] = judge(gather(image.root, None)).findings
     assert ("--replace" in finding.fix) != by_name
+
+
+@pytest.mark.parametrize(
+    ("test", "advised"),
+    [
+        ("[[ -d /a && -d /b ]]", False),
+        ("if [[ -d /a &&\n-d /b ]]; then :; fi", True),
+        ("[ -d /a ] || :", True),
+    ],
+)
+def test_a_script_that_may_be_a_health_check_is_not_replaced(image, test, advised):
+    image.write(THEIRS, f"#!/bin/bash\nrm -rf /var/lib/enroot/user-$SLURM_JOB_UID\n{test}\n")
+    [finding] = judge(gather(image.root, None)).findings
+    assert ("--replace" in finding.fix) == advised
 
 
 def test_a_slurm_conf_that_is_named_and_absent(image):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.lint import checks as lint
-from enroot_lifecycle.lint import job_script
+from enroot_lifecycle.lint import flow, job_script
 from enroot_lifecycle.lint.checks import check_file
-from enroot_lifecycle.site import flow
+from enroot_lifecycle.site import shell
 from harness.manual import findings_on
 from harness.node_image import run
 from harness.product import CHECKOUT
@@ -226,7 +226,7 @@ LINES = st.one_of(
 def test_words_expand_as_in_bash(lines, words):
     script = "\n".join(["A='1 2' B= L=(3 '4 5')", *lines, f"printf '%s\\n' {' '.join(words)} end"])
     printed = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout
-    ours = [word.text for word in flow.follow(script, "srun", ())[-1].words[2:]]
+    ours = [word.text for word in flow.follow(shell.Parser(script).commands)[-1].words[2:]]
     assert ours == list(filter(None, printed.splitlines()))
 
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from enroot_lifecycle.site import flow, shell
+from enroot_lifecycle.lint import flow
+from enroot_lifecycle.site import shell
 from enroot_lifecycle.stack.requests import MARK
 
 DIRECTIVE = re.compile(r"[ \t]*#SBATCH\b(.*)")
@@ -22,9 +23,6 @@ FLAGS = re.compile(
     r"|container-(entrypoint|entrypoint-log|mount-home|readonly|remap-root|writable))"
 )
 SHORT_NAMES = {"-a": "array", "-N": "nodes", "-w": "nodelist", "-r": "relative", "-x": "exclude"}
-PYXIS_VARIABLES = {
-    f"PYXIS_CONTAINER_{name.upper()}": f"container-{name}" for name in ("image", "mounts", "name")
-}
 UNKNOWN = "?"  # the name of a word among the options whose value cannot be known
 
 
@@ -75,12 +73,14 @@ def read(text: str) -> Script:
     script = Script()
     _read_header(text, script)
     if not text.startswith("#!") or re.match(r"#!.*\b(ba|da|k|z)?sh\b", text):
-        runs = flow.follow(text, "srun", PYXIS_VARIABLES)
+        parsed = shell.Parser(text)
+        if parsed.runaway:
+            raise parsed.runaway
+        runs = flow.follow(parsed.commands)
         script.commands = [run.words for run in runs]
         script.launches += _read_body(runs)
         # In a here-document or in quotes, a directive belongs to another script.
-        comments = shell.comment_lines(text)
-        script.unread = [(line, why) for line, why in script.unread if line in comments]
+        script.unread = [(line, why) for line, why in script.unread if line in parsed.comment_lines]
     return script
 
 
@@ -148,34 +148,21 @@ def _is_opaque(word: shell.Word) -> bool:
     return bool(word.pieces) and len(word.expansions) == len(word.pieces)
 
 
-def _unwrapped(words: list[shell.Word]) -> list[shell.Word]:
-    """From the command on that assignments and the likes of `timeout 5` lead up to."""
-    wrapper, at = "", 0
-    while at < len(words):
-        text = words[at].text
-        if posixpath.basename(text) in shell.WRAPPERS:
-            wrapper = posixpath.basename(text)
-        elif text in shell.WRAPPERS.get(wrapper, ()):
-            at += 1
-        elif not (shell.ASSIGNMENT.match(text) or re.match(r"[-\d$]" if wrapper == "timeout" else "-", text)):
-            break
-        at += 1
-    return words[at:]
-
-
 def _read_body(runs: Sequence[flow.Run]) -> Iterator[Launch]:
     steps: dict[flow.Run, list[Launch]] = {}
     for run in runs:
-        words = _unwrapped(run.words)
+        start = shell.command_start([word.text for word in run.words])
+        words = run.words[start:]
         program = posixpath.basename(words.pop(0).text) if words else ""
         if program not in LAUNCHERS:
             continue
-        inherited = _from_environment(run)
+        inherited = _from_environment(run.environment, run.words[:start])
         beside = tuple(step for other in run.beside for step in steps.get(other, ()))
         while True:
             options = inherited | {name: Option(name, value) for name, value in _pairs(words)}
             launch = Launch(program, options, run.background, beside)
-            steps.setdefault(run, []).extend([launch] * (program == "srun"))
+            if program == "srun":
+                steps.setdefault(run, []).append(launch)
             yield launch
             texts = [word.text for word in words]
             if ":" not in texts:
@@ -183,14 +170,10 @@ def _read_body(runs: Sequence[flow.Run]) -> Iterator[Launch]:
             del words[: texts.index(":") + 1]
 
 
-def _from_environment(run: flow.Run) -> dict[str, Option]:
-    """Pyxis takes an option that is not given from its variable, since 0.21."""
-    environment = dict(run.environment)
-    for word in run.words[: len(run.words) - len(_unwrapped(run.words))]:
-        if assignment := shell.ASSIGNMENT.match(word.text):
-            environment[assignment[1]] = word.after(assignment.end())
+def _from_environment(exported: dict[str, shell.Word], prefix: list[shell.Word]) -> dict[str, Option]:
+    given = {m[1]: word.after(m.end()) for word in prefix if (m := shell.ASSIGNMENT.match(word.text))}
     return {
-        name: Option(name, environment[variable])
-        for variable, name in PYXIS_VARIABLES.items()
-        if variable in environment and environment[variable].text
+        name: Option(name, value)
+        for variable, value in (exported | given).items()
+        if (name := flow.PYXIS_VARIABLES.get(variable)) and value.text
     }

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from enroot_lifecycle.lint import variables
 from enroot_lifecycle.lint.job_script import UNKNOWN, Launch, Script
-from enroot_lifecycle.site import variables
 from enroot_lifecycle.site.finding import Problem
 from enroot_lifecycle.site.shell import Expansion, Word
 from enroot_lifecycle.stack.pyxis import PREFIX

@@ -132,7 +132,7 @@ def read(root: Path, enroot: Installation | None) -> EnrootConf:
 def _read_file(conf: EnrootConf, path: str, text: str, unread: tuple[str, str] | None) -> None:
     try:
         if not unread:
-            shell.commands(text)
+            shell.Parser(text)
     except shell.Unreadable as error:
         raise BadInput(f"{path}:{error.line}: {error.message}, so enroot stops", error.hint) from None
     lines = text.split("\n")
@@ -170,7 +170,7 @@ def _read_file(conf: EnrootConf, path: str, text: str, unread: tuple[str, str] |
 def _evaluate(spelling: str) -> tuple[str, BadInput | None]:
     """What `echo SPELLING` prints, with expansions left as they are written."""
     try:
-        command, *others = shell.commands(f"echo {spelling}")
+        command, *others = shell.Parser(f"echo {spelling}").commands
     except shell.Unreadable as error:
         return spelling, BadInput(error.message, "keep the value on one line")
     words = command.words[1:]

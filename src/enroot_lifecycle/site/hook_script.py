@@ -3,7 +3,8 @@
 import itertools
 import posixpath
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enroot_lifecycle.errors import BadInput
@@ -15,7 +16,6 @@ MAX_VALUE_LENGTH = 4096
 MAX_DEPTH = 8
 SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 SOURCES = (".", "source")
-DECLARATIONS = ("declare", "export", "local", "readonly")
 # In the fields of a path template.
 JOB_VARIABLES = {
     **dict.fromkeys(["SLURM_JOB_UID", "SLURM_UID", "UID", "EUID"], "{uid}"),
@@ -57,6 +57,11 @@ def read_actions(root: Path, path: str) -> list[Action]:
     return script.actions
 
 
+def _joined(choices: Iterable[list[str]]) -> list[str]:
+    values = map("".join, itertools.islice(itertools.product(*choices), MAX_VALUES))
+    return [value if len(value) <= MAX_VALUE_LENGTH else UNKNOWN for value in values]
+
+
 class _Script:
     def __init__(self, path: str) -> None:
         self.actions: list[Action] = []
@@ -66,59 +71,71 @@ class _Script:
     def run(self, text: str, line: int, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise BadInput("the script nests too deeply")
-        in_condition = in_brackets = False
-        for command in shell.commands(text):
-            for keyword in command.words[: len(command.words) - len(command.plain_words)]:
-                if keyword.text in ("if", "elif", "while", "until", "then", "do"):
-                    in_condition = keyword.text not in ("then", "do")
-            alone = not (depth or in_condition or command.ending in ("|", "||", "&&"))
-            at = line or (command.words or command.outputs)[0].line
-            words = [self.values(word, at, depth) for word in command.plain_words]
-            # An && or || between [[ and ]] starts no command.
-            if not in_brackets:
-                self.perform(words, at, command.ending == "|", alone, depth)
-            in_brackets = (in_brackets or words[:1] == [["[["]]) and ["]]"] not in words
-            for output in command.outputs:
-                self.actions.append(Action(">", self.values(output, at, depth), at))
+        self.walk(shell.Parser(text).commands, line, depth, tested=bool(depth))
 
-    def perform(self, words: list[list[str]], line: int, piped: bool, alone: bool, depth: int) -> None:
-        while words:
-            first = words[0][0]
-            name = posixpath.basename(first)
-            runs_file = name in SHELLS and ["-c"] not in words and any(w[0][:1] != "-" for w in words[1:])
-            if assignment := shell.ASSIGNMENT.match(first):
-                self.variables[assignment[1]] = [value[assignment.end() :] for value in words.pop(0)]
-            elif name in DECLARATIONS or name in shell.WRAPPERS or runs_file:
-                del words[0]
-                while words and re.match(r"-|\d", option := words[0][0]):
-                    del words[: 2 if option in shell.WRAPPERS.get(name, ("-o",) if runs_file else ()) else 1]
-            else:
-                break
-        if not words:
+    def walk(self, commands: list[shell.Command], line: int, depth: int, tested: bool) -> None:
+        """Every branch and every function's body once, in the order of the text."""
+        for command in commands:
+            at, words = line or command.line, command.words
+            values = [self.values(word, at, depth) for word in words]
+            if command.opener == "for" and values[1:2] == [["in"]]:
+                self.variables[words[0].text] = [*itertools.chain(*values[2:])][:MAX_VALUES] or [UNKNOWN]
+            elif command.function or command.opener in ("case", "for", "select"):
+                # What these do is not followed, so the script does more than we can tell.
+                self.actions.append(Action(command.function or command.opener, [], at))
+            elif words and not words[0].text.startswith("$(("):
+                alone = not (tested or command.tested or command.ending in ("|", "||", "&&"))
+                self.perform(words, values, Action("", [], at, command.ending == "|", alone), depth)
+            for branch in command.branches:
+                self.walk(branch, line, depth, tested or command.tested)
+            self.actions += [Action(">", self.values(output, at, depth), at) for output in command.outputs]
+
+    def perform(self, words: list[shell.Word], values: list[list[str]], action: Action, depth: int) -> None:
+        """`action` lacks the program and its arguments."""
+        texts = [each[0] for each in values]
+        start = len(words) if texts[0] in shell.DECLARATIONS else shell.command_start(texts)
+        for word, choices in zip(words[:start], values, strict=False):
+            self.assign(word, choices, action.line, depth)
+        if start >= len(words):
             return
-        arguments = list(itertools.chain(*words[1:]))
-        if name == "for" and arguments[1:2] == ["in"]:
-            self.variables[arguments[0]] = arguments[2 : 2 + MAX_VALUES] or [UNKNOWN]
-        elif name in (*SHELLS, "su") and "-c" in arguments[:-1]:
-            self.run(arguments[arguments.index("-c") + 1], line, depth + 1)
-        elif name in SOURCES and words[1:]:
-            self.actions += [Action(name, [file], line) for file in words[1]]
+        name, arguments = posixpath.basename(texts[start]), list(itertools.chain(*values[start + 1 :]))
+        operands = [
+            at for at in range(start + 1, len(words)) if texts[at][:1] != "-" and texts[at - 1] != "-o"
+        ]
+        if name in (*SHELLS, "su") and "-c" in arguments[:-1]:
+            self.run(arguments[arguments.index("-c") + 1], action.line, depth + 1)
+        elif name in SOURCES and arguments:
+            self.actions += [Action(name, [file], action.line) for file in values[start + 1]]
         else:
-            self.actions += [Action(program, arguments, line, piped, alone) for program in words[0]]
+            start = operands[0] if name in SHELLS and operands else start
+            arguments = list(itertools.chain(*values[start + 1 :]))
+            self.actions += [replace(action, program=each, arguments=arguments) for each in values[start]]
+
+    def assign(self, word: shell.Word, choices: list[str], line: int, depth: int) -> None:
+        """An array is a variable that may have any of its items' values."""
+        if not (match := shell.ASSIGNMENT.match(choices[0])):
+            return
+        name, index, appending = match.groups()
+        before = self.variables.get(name, [UNKNOWN + name]) if appending or index else []
+        values = [choice[match.end() :] for choice in choices]
+        if word.items is not None:
+            values = before + [value for item in word.items for value in self.values(item, line, depth)]
+        else:
+            values = _joined([before, values]) if appending else before + values
+        self.variables[name] = values[:MAX_VALUES]
 
     def values(self, word: shell.Word, line: int, depth: int) -> list[str]:
-        choices = [
+        return _joined(
             self.expand(piece, line, depth) if isinstance(piece, shell.Expansion) else [piece]
             for piece in word.pieces
-        ]
-        values = map("".join, itertools.islice(itertools.product(*choices), MAX_VALUES))
-        return [value if len(value) <= MAX_VALUE_LENGTH else UNKNOWN for value in values]
+        )
 
     def expand(self, expansion: shell.Expansion, line: int, depth: int) -> list[str]:
         if expansion.script is None:
-            name = "BASH_SOURCE" if expansion == "${BASH_SOURCE[0]}" else expansion.variable or ""
+            item = re.fullmatch(r"\$\{(\w+)\[[^]]*\]\}", expansion)
+            name = item[1] if item else expansion.variable or ""
             # An unknown value keeps its variable's name, which often tells what it holds.
-            return self.variables.get(name, [UNKNOWN + name])
+            return self.variables.get(name) or [UNKNOWN + name]
         before = len(self.actions)
         self.run(expansion.script, line, depth + 1)
         if len(self.actions) == before:

@@ -1,14 +1,19 @@
-"""Splits shell text into simple commands and their words. It runs nothing, and follows no control flow."""
+"""Parses shell text into commands, blocks and words. It runs nothing.
 
+A block may be left open, and a word that closes none is passed over, so that a template still reads.
+"""
+
+import posixpath
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from enroot_lifecycle.errors import BadInput
 
 MAX_NESTING = 40
-KEYWORDS = frozenset(
-    ["!", "{", "}", "do", "done", "elif", "else", "fi", "if", "then", "time", "until", "while"]
-)
+LOOPS = ("for", "select", "until", "while")
+CLOSERS = {"if": "fi", "case": "esac", "{": "}", "(": ")", "$(": ")", **dict.fromkeys(LOOPS, "done")}
+DECLARATIONS = ("declare", "export", "local", "readonly", "typeset")
 # Commands that run another, each with its options that take a value.
 WRAPPERS = {
     "env": ("-u",),
@@ -25,8 +30,15 @@ WRAPPERS = {
     "timeout": ("-k", "-s"),
     "xargs": ("-I", "-n", "-P"),
 }
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=", re.ASCII)
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=", re.ASCII)
 GAP = re.compile(r"(?:[ \t]|\\\n)+|#.*")
+GAP_OR_NEWLINE = re.compile(rf"{GAP.pattern}|\n")
+RESERVED = re.compile(
+    r"(?:if|then|elif|else|fi|case|esac|for|select|while|until|do|done|time(?: -p)?|[!{}])(?![^ \t\n;&|()<>])"
+    r"|;;&?|;&|[()]"
+)
+FUNCTION = re.compile(r"function[ \t]+([\w.:-]+)(?:[ \t]*\([ \t]*\))?|([\w.:-]+)[ \t]*\([ \t]*\)")
+ENDING = re.compile(r"&&|\|\||\|&?|&|;(?![;&])")
 REDIRECTION = re.compile(r"(?:\d{0,4}|&)(<<<|<<-?|>>|[<>]&|>\||<>|[<>])(?!\()")
 ARITHMETIC = re.compile(r"\(\([^\n]{0,400}?\)\)")
 PLAIN = re.compile(r"""[^ \t\n;&|()<>'"\\$`]+""")
@@ -35,14 +47,13 @@ SINGLE_QUOTED = re.compile(r"'([^']*)'")
 FLAT_EXPANSION = re.compile(r"\$(?:[A-Za-z_]\w*|[\d@*#?$!-])|`(?:\\.|[^`\\])*`", re.ASCII | re.DOTALL)
 C_STRING = re.compile(r"\$'(?:\\.|[^'\\])*'", re.DOTALL)
 TILDE = re.compile(r"~(?=/)")
-ARRAY_START = re.compile(r"[A-Za-z_]\w*\+?=", re.ASCII)
-LONG_ENDING = re.compile(r";;&?|;&|\|&")
 
 
 class Expansion(str):
     """A piece of a word that the shell replaces, as it is written: $X, ${X}, $(...) or `...`."""
 
     quoted = False
+    origin: object = None  # two whose value is unknown have the same value if this is the same
 
     @property
     def variable(self) -> str | None:
@@ -89,17 +100,18 @@ class Word:
         return [Word(tuple(filter(None, pieces)), self.line) for pieces in fields]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Command:
-    words: list[Word]
-    ending: str  # the operator or newline after it
-    outputs: list[Word]  # the files that it writes by redirection
+    """A simple command, or with `opener` a block. The words of a `for` or a `case` are its head."""
 
-    @property
-    def plain_words(self) -> list[Word]:
-        """Without the `if`, `do` and the like that may stand before a command."""
-        start = next((at for at, word in enumerate(self.words) if word.text not in KEYWORDS), len(self.words))
-        return self.words[start:]
+    line: int
+    opener: str = ""
+    function: str = ""  # the name, if the block is a function's body
+    tested: bool = False  # it is the condition of an `if` or a loop
+    words: list[Word] = field(default_factory=list)
+    branches: list[list["Command"]] = field(default_factory=list)
+    outputs: list[Word] = field(default_factory=list)  # the files that it writes by redirection
+    ending: str = ""  # the operator after it, or else the next character
 
 
 class Unreadable(BadInput):
@@ -110,32 +122,31 @@ class Unreadable(BadInput):
         self.line = line
 
 
-def commands(text: str) -> list[Command]:
-    return _Reader(text).commands(0)
+def command_start(words: Sequence[str]) -> int:
+    """The index of the program that assignments and the likes of `timeout 5` lead up to."""
+    wrapper, at = "", 0
+    while at < len(words):
+        if (name := posixpath.basename(words[at])) in WRAPPERS:
+            wrapper = name
+        elif words[at] in WRAPPERS.get(wrapper, ()):
+            at += 1
+        elif not ASSIGNMENT.match(words[at]) and not (
+            wrapper and re.match(r"[-\d$]" if wrapper == "timeout" else r"[-\d]", words[at])
+        ):
+            break
+        at += 1
+    return at
 
 
-def statements(text: str) -> list[Command]:
-    """As `commands`, for a reader that follows the script's structure.
-
-    An array is one word, so is ((...)), and an operator with no words before it is a command of its own.
-    """
-    return _Reader(text, structured=True).commands(0)
-
-
-def comment_lines(text: str) -> set[int]:
-    """A # in a here-document or in quotes starts no comment."""
-    reader = _Reader(text)
-    reader.commands(0)
-    return reader.comments
-
-
-class _Reader:
-    def __init__(self, text: str, structured: bool = False) -> None:
+class Parser:
+    def __init__(self, text: str) -> None:
         self.text = text
-        self.structured = structured
-        self.at = 0
-        self.comments: set[int] = set()
-        self._counted, self._line = 0, 1
+        self.at = self.depth = self._counted = 0
+        self._line = 1
+        self._markers: list[str] = []  # of the here-documents that start after this line
+        self.comment_lines: set[int] = set()
+        self.runaway: Unreadable | None = None  # a here-document that was meant to end, and does not
+        self.commands = self.block("", 1)[0]
 
     def line(self) -> int:
         self._line += self.text.count("\n", self._counted, self.at)
@@ -150,84 +161,104 @@ class _Reader:
             self.at = match.end()
         return match
 
-    def commands(self, depth: int) -> list[Command]:
-        """At a depth, up to the bracket that closes the substitution."""
-        found: list[Command] = []
-        words: list[Word] = []
-        outputs: list[Word] = []
-        here_documents: list[str] = []
-        first_line, brackets, cases = self.line(), 0, 0
-        while True:
-            if self.peek() == "#":
-                self.comments.add(self.line())
-            if self.take(GAP):
-                continue
-            if arithmetic := self.take(ARITHMETIC):
-                words += [Word((Expansion(f"${arithmetic[0]}"),), self.line())] if self.structured else []
-                continue
-            if redirection := self.take(REDIRECTION):
-                self.take(GAP)
-                target = self.word(depth)
-                if redirection[1] in ("<<", "<<-"):
-                    here_documents.append(target.text)
-                elif redirection[1] in (">", ">>", ">|"):
-                    outputs.append(target)
-                continue
-            char = self.peek()
-            if char not in "\n;&|()":
-                words.append(self.word(depth))
-                if self.structured and self.peek() == "(" and ARRAY_START.fullmatch(words[-1].text):
-                    words[-1] = replace(words[-1], items=self.array(depth))
-                if len(words) == 1:
-                    cases += {"case": 1, "esac": -1}.get(words[0].text, 0)
-                continue
-            ending = char * 2 if char in ("&", "|") and self.text.startswith(char * 2, self.at) else char
-            if self.structured and self.take(LONG_ENDING):
-                ending = "|" if char == "|" else ";;"
-            else:
-                self.at += len(ending)
-            if words or outputs or self.structured:
-                found.append(Command(words, ending, outputs))
-            words, outputs = [], []
-            if char == "\n":
-                while here_documents:
-                    self.skip_here_document(here_documents.pop(0))
-            elif char == "(":
-                brackets += 1
-            elif char == ")" and brackets:
-                brackets -= 1
-            elif char == ")" and depth and not cases:
-                return found
-            elif not char:
-                if depth:
-                    raise Unreadable(first_line, "a bracket is never closed")
-                return found
+    def skip(self, gap: re.Pattern[str] = GAP_OR_NEWLINE) -> str:
+        """Gives the next character."""
+        while skipped := self.take(gap):
+            if skipped[0].startswith("#"):
+                self.comment_lines.add(self.line())
+            while skipped[0] == "\n" and self._markers:
+                self.skip_here_document(re.escape(self._markers.pop(0)))
+        return self.peek()
 
     def skip_here_document(self, marker: str) -> None:
-        end = re.compile(rf"^\t*{re.escape(marker)}$", re.MULTILINE).search(self.text, self.at)
-        if not end and self.structured:
-            padded = re.compile(rf"^[ \t]*{re.escape(marker)}[ \t]*$", re.MULTILINE)
-            if marker and (meant := padded.search(self.text, self.at)):
-                self.at = meant.start()
-                cause = f"blanks stand beside {marker}, so the here-document takes the rest of the script"
-                raise Unreadable(self.line(), cause, "remove them")
+        end = re.compile(rf"(?m)^\t*{marker}$").search(self.text, self.at)
+        meant = None if end else re.compile(rf"(?m)^[ \t]*({marker})[ \t]*$").search(self.text, self.at)
+        if marker and meant:
+            self.at = meant.start()
+            cause = f"blanks stand beside {meant[1]}, so the here-document takes the rest of the script"
+            self.runaway = Unreadable(self.line(), cause, "remove them")
         self.at = end.end() if end else len(self.text)
 
-    def array(self, depth: int) -> tuple[Word, ...]:
-        line, items, level = self.line(), [], 0
-        while char := self.peek():
-            if self.take(GAP):
+    def block(self, opener: str, line: int) -> list[list[Command]]:
+        """Its branches, up to the word that closes it."""
+        if self.depth > MAX_NESTING:
+            raise Unreadable(line, f"blocks nest more than {MAX_NESTING} deep")
+        self.depth += 1
+        branches: list[list[Command]] = [[]]
+        tested, pattern_next, function = opener in ("if", "until", "while"), opener == "case", ""
+        while self.skip():
+            if definition := self.take(FUNCTION):
+                function = definition[1] or definition[2]
                 continue
-            if char not in "\n;&|()<>":
-                items.append(self.word(depth))
-                continue
-            self.at += 1
-            level += {"(": 1, ")": -1}.get(char, 0)
-            if not level:
-                return tuple(items)
+            reserved = None if ARITHMETIC.match(self.text, self.at) else self.take(RESERVED)
+            token = reserved[0] if reserved else ""
+            if pattern_next and token not in ("esac", ")"):
+                self.words_until(")")
+                pattern_next = False
+            elif token == CLOSERS.get(opener):
+                break
+            elif not token or token in CLOSERS:
+                branches[-1].append(self.command(Command(self.line(), token, token and function, tested)))
+                function = ""
+            elif (opener == "if" and token in ("elif", "else")) or (opener == "case" and token[0] == ";"):
+                branches.append([])
+                tested, pattern_next = token == "elif", opener == "case"
+            else:
+                tested, pattern_next = tested and token not in ("then", "do"), False
+        else:
+            if opener == "$(":
+                raise Unreadable(line, "a bracket is never closed")
+        self.depth -= 1
+        return branches
+
+    def command(self, command: Command) -> Command:
+        """From after its opener, if it has one."""
+        if command.opener == "case":
+            command.words = self.words_until("in")
+        elif command.opener in ("for", "select"):
+            command.words = self.command(Command(command.line)).words
+        if command.opener:
+            command.branches = self.block(command.opener, command.line)
+        while char := self.skip(GAP):
+            if redirection := self.take(REDIRECTION):
+                self.skip(GAP)
+                target = self.word()
+                if redirection[1] in ("<<", "<<-"):
+                    self._markers.append(target.text)
+                elif redirection[1] in (">", ">>", ">|"):
+                    command.outputs.append(target)
+            elif not command.opener and (arithmetic := self.take(ARITHMETIC)):
+                command.words.append(Word((Expansion(f"${arithmetic[0]}"),), self.line()))
+            elif command.opener or char in "\n;&|()":
+                break
+            else:
+                command.words.append(word := self.word())
+                if self.peek() == "(" and ASSIGNMENT.fullmatch(word.text):
+                    self.at += 1
+                    command.words[-1] = replace(word, items=tuple(self.words_until(")")))
+                elif word.text == "[[" and len(command.words) == 1:
+                    command.words += self.words_until("]]")
+        ending = self.take(ENDING)
+        command.ending = ending[0].replace("|&", "|") if ending else self.peek()
+        return command
+
+    def words_until(self, end: str) -> list[Word]:
+        """Of an array, a pattern or a test, in which an operator starts no command."""
+        words: list[Word] = []
+        line, level = self.line(), 0
+        while char := self.skip():
+            if char in ";&|()<>":
+                self.at += 1
+                level += {"(": 1, ")": -1}.get(char, 0)
+                if level < 0 and end == ")":
+                    return words
+            elif (word := self.word()).text == end != ")":
+                return words
+            else:
+                words.append(word)
         raise Unreadable(line, "a bracket is never closed")
 
-    def word(self, depth: int) -> Word:
+    def word(self) -> Word:
         line = self.line()
         pieces: list[str] = [Expansion("${HOME}")] if self.take(TILDE) else []
         quoted = False
@@ -245,7 +276,7 @@ class _Reader:
                     pieces.append("\\" + escaped if quoted and escaped not in '$`"\\' else escaped)
             elif single := self.take(SINGLE_QUOTED):
                 pieces.append(single[1])
-            elif expansion := self.expansion(depth, quoted):
+            elif expansion := self.expansion(quoted):
                 expansion.quoted = quoted
                 pieces.append(expansion)
             elif char == "$":
@@ -256,15 +287,13 @@ class _Reader:
             else:
                 return Word(tuple(pieces), line)
 
-    def expansion(self, depth: int, quoted: bool) -> Expansion | None:
+    def expansion(self, quoted: bool) -> Expansion | None:
         start, line = self.at, self.line()
-        if depth > MAX_NESTING:
-            raise Unreadable(line, f"expansions nest more than {MAX_NESTING} deep")
         if self.text.startswith("$((", start) and ARITHMETIC.match(self.text, start + 1):
             self.skip_brackets("(", ")", line)
         elif self.text.startswith(("$(", "<(", ">("), start):
             self.at += 2
-            self.commands(depth + 1)
+            self.block("$(", line)
         elif self.text.startswith("${", start):
             self.skip_brackets("{", "}", line)
         elif not self.take(FLAT_EXPANSION) and (quoted or not self.take(C_STRING)):

@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.site.shell import Expansion, Word
+from enroot_lifecycle.site.shell import ASSIGNMENT, Expansion, Word
 
 # A longer value is no list of options. The limit also stops X=$X$X from filling the memory.
 MAX_VALUE = 8192
 MAX_EXPANDED = 4 << 20
 ARGUMENTS = "@"
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=", re.ASCII)
 # $X, ${X}, ${X:?why}, ${X:-}, ${X[1]}, ${X[@]}, and ${X[@]+"${X[@]}"}, which `set -u` calls for.
 REFERENCE = re.compile(
     r"\$(?P<brace>\{)?(?P<name>\w+|[@*])(?:\[(?P<index>[@*]|\d{1,4})\])?"
@@ -24,12 +23,6 @@ REFERENCE = re.compile(
 SETTING_DEFAULT = re.compile(r"\$\{(\w+):?=")
 SETTING_ARITHMETIC = re.compile(r"\$\(\(.*(\+\+|--|[^=!<>]=(?!=))")
 EVER_CHANGING = ("BASHPID", "EPOCHREALTIME", "EPOCHSECONDS", "RANDOM", "SECONDS", "SRANDOM")
-
-
-class Unknown(Expansion):
-    """An expansion whose value is not known. Two with the same `origin` have the same value."""
-
-    origin: tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -123,7 +116,7 @@ class Variables:
             if split and isinstance(piece, Expansion) and not piece.quoted:
                 parts = [field for part in parts for field in part.split(r"[ \t\n]+")]
             if parts:
-                # An array's item keeps its own line, which is where a mistake in it is mended.
+                # An array's item keeps its own line, which is where a mistake in it is corrected.
                 line = (len(word.pieces) == 1 and parts[0].line) or fields[-1].line
                 fields[-1:] = [Word(fields[-1].pieces + parts[0].pieces, line), *parts[1:]]
         return [field for field in fields if field.text] if word.expansions else fields
@@ -164,7 +157,7 @@ def identity(word: Word) -> tuple[object, ...]:
     """Equal for two words that are sure to have the same value, however they were spelled."""
     parts: list[object] = []
     for piece in filter(None, word.pieces):
-        if isinstance(piece, Unknown):
+        if isinstance(piece, Expansion):
             parts.append(piece.origin)
         elif parts and isinstance(parts[-1], str):
             parts[-1] += piece
@@ -173,8 +166,8 @@ def identity(word: Word) -> tuple[object, ...]:
     return tuple(parts)
 
 
-def _unknown(text: str, source: str, since: int, quoted: bool = False) -> Unknown:
-    piece = Unknown(text)
+def _unknown(text: str, source: str, since: int, quoted: bool = False) -> Expansion:
+    piece = Expansion(text)
     piece.origin, piece.quoted = ("SLURM_JOB_ID" if source == "SLURM_JOBID" else source, since), quoted
     return piece
 

@@ -2,20 +2,21 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from enroot_lifecycle.site import blocks
-from enroot_lifecycle.site.blocks import Node
-from enroot_lifecycle.site.shell import MAX_NESTING, Word
-from enroot_lifecycle.site.variables import ARGUMENTS, ASSIGNMENT, Value, Variables
+from enroot_lifecycle.lint.variables import ARGUMENTS, Value, Variables
+from enroot_lifecycle.site.shell import ASSIGNMENT, DECLARATIONS, LOOPS, MAX_NESTING, Command, Word
 
 # Loops in loops, and functions that call functions, multiply the work. Past this many words, a
 # loop is read once and no call is followed.
 MAX_REPEATED_WORDS = 50_000
 MAX_ROUNDS = 8
 MAX_RUNNING = 20
-DECLARATIONS = ("declare", "export", "local", "readonly", "typeset")
+# Pyxis takes an option that is not given from its variable, since 0.21.
+PYXIS_VARIABLES = {
+    f"PYXIS_CONTAINER_{name.upper()}": f"container-{name}" for name in ("image", "mounts", "name")
+}
 # These set the variables that they name, to values that the script does not show.
 SETTERS = ("getopts", "let", "mapfile", "read", "readarray")
 
@@ -25,15 +26,14 @@ class Run:
     """One run of a command. A command in a loop or a function has several."""
 
     words: list[Word]
-    environment: dict[str, Word]
+    environment: dict[str, Word]  # those of Pyxis's variables that are exported
     background: bool
-    beside: tuple["Run", ...]  # earlier runs of the watched program that nothing has waited for
+    beside: tuple["Run", ...]  # earlier runs of srun that nothing has waited for
 
 
-def follow(text: str, watched: str, environment: Collection[str]) -> list[Run]:
-    """`environment` names the variables to report, where they are exported."""
-    walker = _Walker(watched, environment)
-    walker.walk(blocks.parse(text))
+def follow(commands: Sequence[Command]) -> list[Run]:
+    walker = _Walker()
+    walker.walk(commands)
     # A trap may call them, at any time.
     for name in list(walker.functions):
         if name not in walker.called:
@@ -44,11 +44,10 @@ def follow(text: str, watched: str, environment: Collection[str]) -> list[Run]:
 
 
 class _Walker:
-    def __init__(self, watched: str, environment: Collection[str]) -> None:
-        self.watched, self.environment = watched, environment
+    def __init__(self) -> None:
         self.variables = Variables()
         self.exported: set[str] = set()
-        self.functions: dict[str, Node] = {}
+        self.functions: dict[str, Command] = {}
         self.called: set[str] = set()
         self.calls: list[dict[str, Value | None]] = []  # what each call's locals hide
         self.runs: list[Run] = []
@@ -57,72 +56,71 @@ class _Walker:
         self.background = False
         self.words = self.depth = 0
 
-    def walk(self, nodes: Sequence[Node]) -> None:
+    def walk(self, commands: Sequence[Command]) -> None:
         self.depth += 1
-        pipeline: list[Node] = []
+        pipeline: list[Command] = []
         optional = False
-        for node in nodes:
-            pipeline.append(node)
-            if node.ending == "|" and node is not nodes[-1]:
+        for command in commands:
+            pipeline.append(command)
+            if command.ending == "|" and command is not commands[-1]:
                 continue
-            if node.ending == "&":
+            if command.ending == "&":
                 self.in_background(pipeline)
             elif len(pipeline) > 1:
                 self.in_subshell(pipeline)
             elif optional:
-                self.branch([[Node(node.words, "", node.closer, node.branches, node.function)]])
+                self.branch([[replace(command, ending="")]])
             else:
-                self.visit(node)
-            pipeline, optional = [], node.ending in ("&&", "||")
+                self.visit(command)
+            pipeline, optional = [], command.ending in ("&&", "||")
         self.depth -= 1
 
-    def in_subshell(self, nodes: Iterable[Node]) -> None:
+    def in_subshell(self, commands: Iterable[Command]) -> None:
         with self.variables.apart():
-            for node in nodes:
-                self.visit(node)
+            for command in commands:
+                self.visit(command)
 
-    def in_background(self, nodes: Iterable[Node]) -> None:
+    def in_background(self, commands: Iterable[Command]) -> None:
         running, background, first = self.running, self.background, len(self.steps)
         self.background = True
-        self.in_subshell(nodes)
+        self.in_subshell(commands)
         self.running, self.background = (running + self.steps[first:])[-MAX_RUNNING:], background
 
-    def visit(self, node: Node) -> None:
-        if node.function:
-            self.functions[node.function] = Node(node.words, "", node.closer, node.branches)
-        elif not node.closer:
-            self.command(node.words)
-        elif node.closer == "done":
-            self.loop(node)
-        elif node.closer == ")":
+    def visit(self, command: Command) -> None:
+        if command.function:
+            self.functions[command.function] = replace(command, function="")
+        elif not command.opener:
+            self.execute(command.words)
+        elif command.opener in LOOPS:
+            self.loop(command)
+        elif command.opener == "(":
             with self.variables.apart():
-                self.walk(node.branches[0])
-        elif node.closer == "}":
-            self.walk(node.branches[0])
+                self.walk(command.branches[0])
+        elif command.opener == "{":
+            self.walk(command.branches[0])
         else:
-            self.branch(node.branches, _compared(node))
+            self.branch(command.branches, _compared(command))
 
-    def branch(self, branches: Sequence[Sequence[Node]], compared: Iterable[str] = ()) -> None:
+    def branch(self, branches: Sequence[Sequence[Command]], compared: Iterable[str] = ()) -> None:
         before, layers, outcomes = self.running, [], []
         with self.variables.apart():
             # The value that the script gave them may be one with which a branch is never taken.
             self.variables.forget(compared)
-            for nodes in branches:
+            for commands in branches:
                 self.running = before
                 with self.variables.apart() as layer:
-                    self.walk(nodes)
+                    self.walk(commands)
                 layers.append(layer)
                 outcomes.append(self.running)
         self.variables.merge(layers)
         kept = [run for run in before if all(run in outcome for outcome in outcomes)]
-        self.running = (kept + [run for outcome in outcomes for run in outcome if run not in before])[
-            -MAX_RUNNING:
-        ]
+        started = [run for outcome in outcomes for run in outcome if run not in before]
+        self.running = (kept + started)[-MAX_RUNNING:]
 
-    def loop(self, node: Node) -> None:
+    def loop(self, command: Command) -> None:
         """Once for each word of a short list. Otherwise twice, to see what one round leaves the next."""
-        head = self.variables.expand(node.words)
-        name, items = (node.words[1].text if len(node.words) > 1 else ""), head[3:]
+        head = self.variables.expand(command.words)
+        name, items = (command.words[0].text if command.words else ""), head[2:]
         listed = 0 < len(items) <= MAX_ROUNDS and not any(
             re.search(r"[$`*?{\[]", item.text) for item in items
         )
@@ -130,12 +128,12 @@ class _Walker:
         with self.variables.apart() as layer:
             for item in items if listed else [None, None]:
                 self.words += 1
-                self.variables.expand(node.words[:2])  # for the i++ of ((...))
+                self.variables.expand(command.words[:1])  # for the i++ of ((...))
                 if item:
                     self.variables.set(name, [item])
                 else:
                     self.variables.forget([name])
-                self.walk(node.branches[0])
+                self.walk(command.branches[0])
                 layers.append(dict(layer))
                 if self.words > MAX_REPEATED_WORDS:
                     break
@@ -155,7 +153,7 @@ class _Walker:
             else:
                 self.variables.forget([local])
 
-    def command(self, words: list[Word]) -> None:
+    def execute(self, words: list[Word]) -> None:
         start = next((at for at, word in enumerate(words) if not ASSIGNMENT.match(word.text)), len(words))
         if start == len(words):
             self.record([self.variables.assign(word) for word in words])
@@ -171,10 +169,10 @@ class _Walker:
 
     def record(self, words: list[Word]) -> None:
         self.words += len(words) + 1
-        values = {name: self.variables.get(name) for name in self.environment if name in self.exported}
+        values = {name: self.variables.get(name) for name in PYXIS_VARIABLES if name in self.exported}
         environment = {name: value[0] for name, value in values.items() if value}
         self.runs.append(Run(words, environment, self.background, tuple(self.running)))
-        if any(posixpath.basename(word.text) == self.watched for word in words):
+        if any(posixpath.basename(word.text) == "srun" for word in words):
             self.steps.append(self.runs[-1])
 
     def declare(self, program: Word, words: list[Word]) -> None:
@@ -224,14 +222,14 @@ class _Walker:
             self.variables.forget([ARGUMENTS])
 
 
-def _compared(block: Node) -> list[str]:
+def _compared(block: Command) -> list[str]:
     """The variables by whose value an `if` or a `case` chooses."""
     tests = [block.words] + [
-        node.words
-        for nodes in block.branches
-        for node in nodes
-        if node.words and node.words[0].text in ("[", "[[", "test")
-        if any(word.text in ("=", "==", "!=", "=~") for word in node.words)
+        command.words
+        for commands in block.branches
+        for command in commands
+        if command.words and command.words[0].text in ("[", "[[", "test")
+        if any(word.text in ("=", "==", "!=", "=~") for word in command.words)
     ]
     pieces = (piece for words in tests for word in words for piece in word.expansions)
     return [name for piece in pieces for name in re.findall(r"\$\{?([A-Za-z_]\w*)", piece)]
