@@ -5,6 +5,8 @@ new() { step --container-image=./image.sqsh "$@"; }
 quietly() { "$@" >>unshown 2>&1; }
 running() { enroot list -f | awk 'NR > 1 && $1 ~ /^pyxis/ { print $1, ($2 ~ /^[0-9]+$/) }'; }
 beside() { enroot exec "$(enroot list -f | awk -v box=$box '$1 == box { print $2 }')" "$@"; }
+# The real enroot fails to delete a mount point, once it has emptied it.
+deleting() { PATH=$DELETERS_PATH enroot "$@"; }
 box=pyxis_box; [ "$SCOPE" = global ] || box=pyxis_${SLURM_JOB_ID}_box
 try new sh -c 'id -u; ls -A /; stat -c "%a %u %g" / /tmp; stat -c "%a %u %g %h" /etc/passwd; touch /etc/x'
 try new --container-remap-root --container-writable sh -c 'id -u; stat -c %u:%g /etc; touch /etc/x; mv /home /moved; ls -d /moved'
@@ -32,13 +34,13 @@ try sh -c 'unsquashfs -lls exported.sqsh | awk "{ print \$1, \$2, \$6 }" | cksum
 try quietly step --container-image=./exported.sqsh --container-writable --container-save=./exported.sqsh sh -c 'echo again >>/etc/kept'
 try step --container-image=./exported.sqsh sh -c 'cat /etc/kept; ls /bin/vi'
 try quietly enroot create --name $box image.sqsh
-try quietly enroot create -f --name $box exported.sqsh
+try quietly deleting create -f --name $box exported.sqsh
 try enroot list
 try step --container-name=box cat /etc/kept
-try enroot remove -f $box
+try deleting remove -f $box
 try quietly step --container-name=box true
 try enroot list
 try quietly enroot remove $box
 try new --container-name=box ls /etc/kept
-try enroot remove -f $box
+try deleting remove -f $box
 rm exported.sqsh

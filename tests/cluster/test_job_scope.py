@@ -66,6 +66,7 @@ def test_another_process_keeps_the_disk_full(lab, service):
     disk = FullDisk(lab, "n1")
     write = ["dd", "if=/dev/zero", f"of=/var/lib/enroot/user-{ANA.uid}/.probe", "bs=1M", "count=8"]
     assert "No space left" in lab.run(write, "n1", ANA, check=False).stderr
+    lab.run(["rm", "-f", write[2].removeprefix("of=")], "n1")
     finish_job(lab, job)
     assert_up_and_clean(lab)
     disk.free()

@@ -77,7 +77,7 @@ def test_an_image_is_imported_once_and_a_moved_tag_gives_the_new_one(cluster, pu
     assert (imports(cluster), leftovers(cluster, "n1")) == (2, [])
     cluster.wait_idle()
     assert cluster.run(["find", CACHE, "!", "-uid", ANA.uid, "-o", "-name", "lease.*"], "n1").stdout == ""
-    assert in_cache(cluster) == ["image"] * files + ["tag", "tag"]
+    assert in_cache(cluster) == ["image"] * files + ["tag"] * (files - 1)
     assert cluster.run(["ls", CACHE], "n1", BEN, check=False).returncode != 0
 
 

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.pyxis
 SCRIPT = Path(__file__).with_name("same_on_every_site.bash").read_text()
 SCOPES = ("global", "job")
 STEPS = ("unnamed", "named", "job-named")
-PLAIN_ENROOT = "enroot create -n plain image.sqsh >/dev/null 2>&1 && enroot start plain echo ran && enroot remove -f plain"
+PLAIN_ENROOT = (
+    "enroot create -n plain image.sqsh >/dev/null 2>&1 && enroot start plain echo ran"
+    " && enroot remove -f plain"
+)
 
 USUAL = Layout(
     paths={
@@ -176,7 +179,8 @@ def test_a_job_gives_the_same_as_on_stock(product, name):
             assert ours == stock[scope], lab.syslog("n1")
             expected = dict.fromkeys(STEPS, "overlay")
             if name in BOUND and scope == "global":
-                expected["named"] = "tmpfs"
+                # A number in a name does not prove that the container goes with its job.
+                expected |= {"named": "tmpfs", "job-named": "tmpfs"}
             assert kinds == expected, lab.syslog("n1")
             lab.signal_service("n1")
         assert not [line for line in lab.syslog("n1") if "internal error" in line]

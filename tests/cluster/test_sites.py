@@ -9,7 +9,7 @@ from enroot_lifecycle.config import file
 from harness import deepops
 from harness.layouts import LAYOUTS, for_the_lab
 from harness.manual import blocks
-from harness.product import finish_job, logged, start_job
+from harness.product import finish_job, logged, start_job, store_on
 from lab import features, installed
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
@@ -95,7 +95,8 @@ def test_a_profile_on_its_layout(product, name):
         )
         assert sorted(finding["id"] for finding in report["findings"]) == layout.findings + too_old, report
         assert (report["containers"]["way"], report["containers"]["steps"]) == ("store", "store")
-        assert all(lab.path("n1", f"{layout.store}/v2/{user.uid}").is_dir() for user in (ANA, BEN))
+        store = store_on(lab, "n1", layout.store)
+        assert all(lab.path("n1", f"{store}/v2/{user.uid}").is_dir() for user in (ANA, BEN))
         lab.wait_idle()
         command(lab, "uninstall", "--purge")
         assert not lab.path("n1", layout.store).exists()

@@ -112,7 +112,9 @@ def test_one_list_of_commands_gives_the_same_on_stock_and_on_ours(cluster, serve
     script = f"set +e\nSCOPE={scope}\n{Path(__file__).with_name('same_on_stock.bash').read_text()}"
 
     def transcript(path=installed.PATH):
-        lines = output_of(cluster, f"PATH={path}\n{script}")
+        lines = output_of(
+            cluster, f"PATH={path} DELETERS_PATH={installed.PATH if scope == 'global' else path}\n{script}"
+        )
         return "\n".join(lines).replace(f"pyxis_{cluster.last_job}_", "pyxis_J_")
 
     stock = transcript()

@@ -12,7 +12,7 @@ import enroot_lifecycle.store.build  # noqa: F401 (imported once, and not again 
 from enroot_lifecycle.cli.main import main as command
 from enroot_lifecycle.config.file import load
 from enroot_lifecycle.hooks.main import main as hook
-from enroot_lifecycle.linux import children, syscalls
+from enroot_lifecycle.linux import children, locks, syscalls
 
 CHANGES = {"os.chmod", "os.chown", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"}
 
@@ -30,7 +30,12 @@ def run(address, arguments, environment):
     def on_event(event, details):
         if event in CHANGES or event == "subprocess.Popen":
             wait_for_leave((event, *details[:2]))
-        elif event == "open" and details[2] & os.O_CREAT and isinstance(details[0], str):
+        elif (
+            event == "open"
+            and details[2] & os.O_CREAT
+            and isinstance(details[0], str)
+            and not details[0].endswith("/lock")
+        ):
             wait_for_leave(("create", details[0]))
 
     def call(function, *details, real=syscalls._call, **options):
@@ -38,12 +43,16 @@ def run(address, arguments, environment):
             wait_for_leave((function, *details))
         return real(function, *details, **options)
 
+    def take_lock(lock, file, name, *rest, real=locks.Lock.__init__):
+        wait_for_leave(("take", name))
+        real(lock, file, name, *rest)
+
     os.setsid()
     # A copy of another traced run's connection would keep that run waiting.
     os.closerange(3, 4096)
     sys.stdout = sys.stderr = io.StringIO()
     os.environ.update(environment or {})
-    syscalls._call = call
+    syscalls._call, locks.Lock.__init__ = call, take_lock
     children.detach = lambda work, keep: None
     sys.dont_write_bytecode = True
     sys.addaudithook(on_event)

@@ -63,7 +63,7 @@ class History(RuleBasedStateMachine):
             return {job.id: job.user.uid for job in self.live.values()}
 
         report = self.site.call_sweep(ask, dry_run)
-        return sorted(decision.item.path for decision in report.removed)
+        return sorted(decision.item.shown_path for decision in report.removed)
 
     @rule(
         number=st.integers(1, 4),

@@ -92,6 +92,7 @@ def test_a_job_with_a_data_directory_of_its_own_unpacks_a_named_container_there(
             "--clear-groups",
             "env",
             "SLURM_JOB_ID=7",
+            *(f"ENROOT_{key.upper()}_PATH={site.path(key)}" for key in ("runtime", "cache", "data")),
         ]
         namespace.run(
             *as_ana, "HOME=/nonexistent", service.wrapper_path, "create", "--name", "pyxis_dev", image

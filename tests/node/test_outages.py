@@ -24,11 +24,11 @@ def named(site, product, image):
 
 
 @pytest.mark.parametrize("synced", [True, False])
-def test_a_named_container_on_an_entry_that_may_be_torn_is_mounted_and_reported(site, named, synced):
+def test_a_named_container_on_an_entry_that_may_be_torn_is_not_mounted(site, named, synced):
     named.write_text(json.dumps(json.loads(named.read_text()) | {"synced": synced}))
     site.reboot()
     site.call("prolog", 8)
-    assert (site.data() / "pyxis_dev/etc/release").read_text() == "one\n"
+    assert [path.read_text() for path in site.data().glob("pyxis_dev/etc/release")] == ["one\n"] * synced
     assert ("may have empty files" in site.reasons("failed")) != synced
 
 

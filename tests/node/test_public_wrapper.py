@@ -7,8 +7,8 @@ from harness.site import run
 from lab import linux
 
 
-def test_a_read_only_usr_local_gives_slurmd_the_drop_in(ram):
-    image = NodeImage(ram / "image")
+def test_a_read_only_usr_local_gives_slurmd_the_drop_in(site):
+    image = NodeImage(site.root / "image")
     image.write(CLUSTER, '[enroot]\nwrapper = true\n[hooks]\npython = "/usr/bin/python3"\n')
     # The package brings its own man page, which would otherwise go there too.
     image.write(plan.PACKAGED, "")

@@ -213,8 +213,8 @@ def test_a_kill_loses_no_container_and_fails_no_step(site, service, image, other
 
     service.start()
     service.wrapper(JOB, "create", "--name", "pyxis_77.3", other_image)
-    assert (site.data() / "pyxis_77.3").is_symlink() and not service.unpackings()
     service.settle()
+    assert (site.data() / "pyxis_77.3").is_symlink() and not service.unpackings()
     site.call("epilog", JOB)
     assert (site.names(), len(site.overlays())) == (["pyxis_dev"], 1)
     assert "the service stopped before it had answered" in site.reasons("made")

@@ -259,7 +259,7 @@ def test_a_pre_create_makes_room_from_idle_entries(site, sized, strategy):
 def test_an_entry_that_a_prolog_takes_up_in_mid_sweep_stays(site, image):
     run_job(site, 1, image)
     age(use_note(site), days=8)
-    sweep = site.trace("sweep").run_to("create", "lock").run_to("create", "lock")
+    sweep = site.trace("sweep").run_to("take", "image")
     site.prolog(2, comment=f"enroot:main={image}")
     sweep.finish()
     assert (sources(site), (site.data() / "pyxis_main_2/etc/release").read_text()) == (
@@ -285,7 +285,7 @@ def test_after_a_reboot_only_an_entry_that_reached_the_disk_is_trusted(site, ima
 def test_an_entry_of_a_newer_format_is_left_alone(site, image):
     run_job(site, 1, image)
     [entry] = site.store()
-    (entry / "meta.json").write_text('{"format": 3}')
+    (entry / "meta.json").write_text('{"format": 99}')
     site.configure(store={"budget": "0", "idle_after": "0s"})
     before = snapshot(entry)
     site.prolog(2, comment=f"enroot:main={image}")

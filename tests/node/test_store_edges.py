@@ -6,7 +6,6 @@ import pytest
 
 from enroot_lifecycle.setup import purge
 from harness.site import run
-from lab import linux
 from lab.images import squash
 from lab.users import ANA, BEN
 
@@ -57,7 +56,6 @@ def test_an_entry_that_a_sweep_found_damaged_is_not_handed_out(site, slurm, monk
     comment = f"enroot:main={squash(site.root / 'tree', site.images / 'large')}"
     site.prolog(slurm.allocate(), ANA, comment)
     [entry] = entries(site)
-    linux.detach(entry / "private")
     (entry / "private/tree/.container" / lost).unlink()
     site.sweep()
     # The part of the index that a use checks at random is then its start.

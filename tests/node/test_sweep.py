@@ -123,11 +123,11 @@ def test_anything_younger_than_min_age_stays(site):
     assert "younger than cleanup.min_age" in site.sweep()["kept"][0]["reason"]
 
 
-@pytest.mark.parametrize("stop", [("Popen", "squeue"), ("create", "lock")])
+@pytest.mark.parametrize("stop", [("Popen", "squeue"), ("take", "user")])
 def test_a_job_that_starts_in_mid_sweep_is_safe(site, image, stop):
     site.container("pyxis_old", idle_days=30)
     crash(site, image)
-    sweep = site.trace("sweep").run_to("create", "lock").run_to(*stop)
+    sweep = site.trace("sweep").run_to(*stop)
     site.prolog(DEAD, comment=f"enroot:main={image}", SLURM_JOB_RESTART_COUNT=1)
     site.container(f"pyxis_{DEAD}.0")
     sweep.finish()

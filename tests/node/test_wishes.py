@@ -202,7 +202,7 @@ def test_remove_leaves_another_users_trash_in_a_shared_directory(site, command):
 
 @pytest.mark.parametrize("shape", ["directory", "overlay"])
 def test_a_keep_that_comes_after_the_last_plan_is_seen(site, service, image, command, monkeypatch, shape):
-    def inside(*arguments, real=act.inside):
+    def discard(*arguments, real=act._discard):
         assert "is kept until" in command("keep", "dev")
         return real(*arguments)
 
@@ -214,7 +214,7 @@ def test_a_keep_that_comes_after_the_last_plan_is_seen(site, service, image, com
         site.container("pyxis_dev")
     service.kill()
     site.call("epilog", 7)
-    monkeypatch.setattr(act, "inside", inside)
+    monkeypatch.setattr(act, "_discard", discard)
     site.call_sweep()
     assert (site.data() / "pyxis_dev").is_dir()
     monkeypatch.undo()

@@ -597,7 +597,7 @@ def test_no_overlay_goes_while_a_link_to_it_stays_or_may_be_unseen(dice):
         linked = {each.target for each in held.items if each.kind == "container" and each not in gone}
         overlays = [each for each in gone if each.kind == "overlay"]
         assert not [each for each in overlays if each.target in linked]
-        assert not (held.problems and overlays)
+        assert not (held.problems and [each for each in overlays if each.owner == NAME])
 
 
 @any_facts

@@ -74,9 +74,10 @@ class NodePlanner:
             unknown_owners=unknown - {deleted}, deleted_owner=deleted, clock_step=float(self.clock["step"])
         )
         self.disks: dict[int, Disk] = {}
+        places = {os.stat(store.top).st_dev: store.place for store in observer.stores}
         for item in [*(item for held in self.holdings for item in held.items), *self.entries]:
             if item.device not in self.disks:
-                self.add_disk(item.directory)
+                self.add_disk(places.get(item.device, item.directory))
         self._measured: dict[tuple[str, bool], int] = {}
 
     def _read_store(self, only: int | Owner | None) -> tuple[list[Item], list[Item]]:

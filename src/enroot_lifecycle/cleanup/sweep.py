@@ -63,11 +63,11 @@ def _tend_all(node: Node, only: int | None) -> None:
     """First, so that the plan finds the names that this frees."""
     if os.geteuid():
         return
-    cover.keep_up_all(node)
     stores, deadline = Observer(node).stores, Deadline(node.settings.sweep.timeout / 4)
     for uid in sorted({uid for store in stores for uid in store.users() if only in (None, uid)}):
         with suppress(TimedOut):
             tend.tend(node, uid, deadline.within(USER_SECONDS))
+    cover.keep_up_all(node)
     if only is None and not is_disabled():
         unmounting.drop_homeless(node, stores)
 

@@ -19,7 +19,7 @@ from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.paths import open_directory
-from enroot_lifecycle.policy.facts import NAME, Item
+from enroot_lifecycle.policy.facts import NAME, Item, Tie
 from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
@@ -85,6 +85,10 @@ class _Tender:
             place = first.place
             if named.harm_of_a_mount(self.node, self.binds, self.account, first.directory):
                 others.insert(0, first)
+                if not self.overlay.tie:
+                    # A new link has another inode, and the owner's keep bears that of the old one.
+                    made = int(first.changed * 1e9)
+                    named.write_tie(self.overlay.path, Tie(inode=0, made=made, mark=first.mark, place=place))
             elif first.link:
                 names.publish(self.overlay.path, place := self._put_under(first), first)
             elif not first.mounted:

@@ -74,7 +74,7 @@ def describe(decision: Decision) -> dict[str, Any]:
     return {
         "kind": item.kind,
         "name": item.name,
-        "path": item.path,
+        "path": item.shown_path,
         "uid": item.uid,
         "job": decision.job,
         "reason": decision.reason,

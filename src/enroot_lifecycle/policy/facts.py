@@ -48,7 +48,7 @@ class Record(Value):
 class Tie(Value):
     """What ties a named container's overlay to the empty directory that it is mounted on."""
 
-    inode: int
+    inode: int  # 0 if its name has only ever been a link
     made: int  # that directory's mtime, in nanoseconds
     mark: int  # the number that a keep's mark bears
     place: str  # of the container, within the overlay
@@ -73,6 +73,7 @@ class Item(Value):
     size: int | None = None
     inodes: int | None = None
     in_store: bool = False
+    shown_in: str = ""  # its directory as people know it, if we reach that by another path
     in_ram: bool = False
     busy: str = ""  # why it cannot go now, whatever the policy says
     broken: str = ""  # why it is of no use to anyone
@@ -99,6 +100,10 @@ class Item(Value):
     @property
     def path(self) -> str:
         return f"{self.directory}/{self.name}"
+
+    @property
+    def shown_path(self) -> str:
+        return f"{self.shown_in or self.directory}/{self.name}"
 
     @property
     def last_use(self) -> float:

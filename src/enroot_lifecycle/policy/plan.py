@@ -304,6 +304,8 @@ class _Planner:
             return self._with_job(item, item.run.job, "made for")
         if links:
             return kept.replace(remove=True, reason="it goes with its container")
+        if self.live and not (item.tie and item.tie.inode):
+            return kept.replace(reason="its name was a link, which a live job may put back")
         if item.home not in self.holdings.listed:
             return kept.replace(reason="the directory that held its container cannot be looked at")
         return kept.replace(remove=True, reason="its container is gone")

@@ -142,7 +142,8 @@ class _Maker:
         self.request, self.served = request, requests.served
         self.data, self.deadline, self.settings = data, deadline, node.settings
         self.name = pyxis.directory_name(request.name, record.run.job, node.settings.pyxis.container_scope)
-        owner = JOB if request.job_scoped and not is_kept_by_name(self.name, self.settings) else NAME
+        is_jobs = request.job_scoped or node.settings.pyxis.container_scope == "job"
+        owner = JOB if is_jobs and not is_kept_by_name(self.name, self.settings) else NAME
         cold = self.settings.precreate.cold or self.served
         self.order = Order(account=account, record=record, name=self.name, owner=owner, may_unpack=cold)
         self.warning = ""

@@ -15,7 +15,7 @@ from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store.layout import LAZY, TRUSTED, Store
 from enroot_lifecycle.store.overlay import NoOverlay
 
-NAMED_OVERLAYS, OTHER_OVERLAYS = 32, 512
+NAMED_OVERLAYS, OTHER_OVERLAYS = 128, 512
 
 
 class Share:

@@ -204,9 +204,9 @@ class Server:
             return None
         left, then = self.allowances.get(uid, (BURST, 0))
         left = min(BURST, left + (time.monotonic() - then) * PER_SECOND)
-        self.allowances[uid] = (max(0, left - 1), time.monotonic())
         if left < 1:
             return f"uid {uid} makes more than {PER_SECOND} requests a second"
+        self.allowances[uid] = (left - 1, time.monotonic())
         users = [task.uid for task in self.workers.tasks() if task.uid]
         # Nobody gets more than they leave, so no few users can take all the places.
         if (theirs := users.count(uid)) >= min(AT_ONCE, ON_THE_NODE - len(users)):

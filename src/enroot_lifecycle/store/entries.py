@@ -20,9 +20,8 @@ TORN = "the node went down before it was safely on disk"
 
 def describe(store: Store, path: str, thorough: bool = False) -> Item:
     """Of either version. Unless `thorough`, the cost does not grow with the image."""
-    directory, _, name = path.rpartition("/")
-    item = Item(kind="image", uid=0, directory=directory, name=name, image=name[len(IMAGE) :])
-    item = with_status(item.replace(in_store=True, in_ram=store.in_ram))
+    item = with_status(store.item("image", 0, path))
+    item, directory = item.replace(image=item.name[len(IMAGE) :]), item.directory
     meta = files.read_json(f"{path}/meta.json")
     if files.is_newer(meta, FORMAT if directory == store.images else 1):
         return item.replace(busy="a newer release made it")
@@ -104,8 +103,8 @@ def entries_seen_by(store: Store, uid: int) -> Iterator[Item]:
 
 
 def _noted(store: Store, name: str) -> Item:
-    item = Item(kind="image", uid=0, directory=store.images, name=IMAGE + name, image=name, in_store=True)
-    return item.replace(in_ram=store.in_ram, device=os.stat(store.top).st_dev, size=0, inodes=0)
+    item = store.item("image", 0, store.entry(name))
+    return item.replace(image=name, device=os.stat(store.top).st_dev, size=0, inodes=0)
 
 
 def _old_entries(store: Store, uid: int) -> Iterator[Item]:

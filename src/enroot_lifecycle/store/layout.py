@@ -149,6 +149,11 @@ class Store:
     def is_used_by(self, uid: int) -> bool:
         return any(name.startswith(USE) for name in files.names_in(self.directory(uid)))
 
+    def item(self, kind: str, uid: int, path: str) -> Item:
+        directory, _, name = path.rpartition("/")
+        item = Item(kind=kind, uid=uid, directory=directory, name=name, in_store=True, in_ram=self.in_ram)
+        return item.replace(shown_in=directory.replace(self.top, self.place, 1))
+
     def entry(self, name: str) -> str:
         return f"{self.images}/{IMAGE}{name}"
 
@@ -168,14 +173,11 @@ class Store:
 
     def overlay_at(self, uid: int, path: str) -> Item | None:
         """What the name of an overlay's directory says."""
-        directory, _, name = path.rpartition("/")
-        if not (name.startswith(OVERLAY) and (parsed := parse_run(name[len(OVERLAY) :]))):
+        item = self.item("overlay", uid, path)
+        if not (item.name.startswith(OVERLAY) and (parsed := parse_run(item.name[len(OVERLAY) :]))):
             return None
         image, *rest = parsed[1].split(".")
         owner = rest[0] if len(rest) > 1 else JOB
-        item = Item(
-            kind="overlay", uid=uid, directory=directory, name=name, in_store=True, in_ram=self.in_ram
-        )
         # Up to release 0.2, an overlay was mounted in its own directory.
         target = f"{path}/root" if os.path.isdir(f"{path}/root") else root_of(path)
         return item.replace(run=None if owner == NAME else parsed[0], owner=owner, image=image, target=target)
@@ -199,9 +201,7 @@ class Store:
         """The user's overlays, and what unfinished work has left."""
         for directory in self.directories(uid):
             for name in files.names_in(directory):
-                item = Item(
-                    kind="trash", uid=uid, directory=directory, name=name, in_store=True, in_ram=self.in_ram
-                )
+                item = self.item("trash", uid, f"{directory}/{name}")
                 if name.startswith(STAGING):
                     busy = "it is being unpacked" * state.is_locked(image_lock(key := name[len(STAGING) :]))
                     item = item.replace(kind="staging", image=key, busy=busy)
