@@ -4,13 +4,15 @@ import os
 import re
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from enroot_lifecycle.config.settings import WRAPPER
-from enroot_lifecycle.doctor import node, problems, service
+from enroot_lifecycle.doctor import node, service
 from enroot_lifecycle.doctor.examine import judge
 from enroot_lifecycle.doctor.facts import gather
+from enroot_lifecycle.doctor.problems import PROBLEMS
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.state.directory import State
 from harness.manual import findings_on
@@ -270,6 +272,14 @@ def test_the_way_of_making_containers_is_always_stated(image, cluster, way, step
     assert why in "\n".join(report.lines()) and f"containers: {way}" in report.summary(alone=True)
 
 
+def test_under_job_scope_an_overlay_needs_only_the_wrapper_that_the_epilog_finds(image):
+    image.install(WRAPPED)
+    image.write(PUBLIC, image.path(WRAPPER).read_text())
+    image.install(JOB_SCOPE)
+    made = judge(gather(image.root, None)).containers
+    assert (made.way, made.steps) == ("store", "enroot")
+
+
 @pytest.mark.parametrize(
     ("command", "wipes"),
     [
@@ -401,9 +411,18 @@ def test_a_service_of_another_release(image, monkeypatch):
 
 
 def test_the_manual_lists_every_finding_as_the_program_has_it():
-    assert findings_on("doctor") == [
-        (each.id, each.severity, each.symptom, each.fix) for each in problems.ALL
-    ]
+    assert findings_on("doctor") == [(name, *problem) for name, problem in PROBLEMS.items()]
+
+
+def test_the_checks_name_every_kind_of_finding_and_no_other():
+    """Some are reached only on a node that is broken in that way."""
+    checks = "".join(
+        path.read_text() for path in Path(node.__file__).parent.glob("*.py") if path.stem != "problems"
+    )
+    calls = re.findall(
+        r"(?:finding|_report)\(\s*(\S+),|_found\((.*?)\)|(?:problem|HOOKS_IDLE) = (.*)", checks
+    )
+    assert set(re.findall(r'"([a-z-]+)"', str(calls))) == set(PROBLEMS)
 
 
 def test_a_jobs_own_namespace_does_not_rule_out_overlays(image):

@@ -11,6 +11,7 @@ from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.lint import checks as lint
 from enroot_lifecycle.lint import flow, job_script
 from enroot_lifecycle.lint.checks import check_file
+from enroot_lifecycle.lint.problems import PROBLEMS
 from enroot_lifecycle.site import shell
 from harness.manual import findings_on
 from harness.node_image import run
@@ -18,6 +19,7 @@ from harness.product import CHECKOUT
 
 STEP = "srun -n 1 --container-name=main_$SLURM_JOB_ID"
 REQUEST = "#SBATCH --comment=enroot:main=./a.sqsh\n"
+IMAGE = "--container-image=./a.sqsh"
 NAMED = "NAME=x_$SLURM_JOB_ID\n"
 JOINING = "srun --overlap --container-name=$NAME --container-mounts"
 
@@ -81,6 +83,14 @@ def found(tmp_path, body):
         (f"{REQUEST}export PYXIS_CONTAINER_NAME=main-$SLURM_JOB_ID\nsrun a\n", "name-unknown", 3),
         (f"srun --container-image=./a --container-name=mian_$SLURM_JOB_ID a\n{STEP} b\n", "name-unknown", 3),
         (f"enroot-lifecycle ensure ./a --label mian\n{STEP} b\n", "name-unknown", 3),
+        (
+            f"{REQUEST}srun {IMAGE} --container-name=main a\nsrun --container-name=main b\n",
+            "name-hides-image",
+            3,
+        ),
+        (f"N=dev_$USER\nsrun {IMAGE} --container-name=$N:no_exec a\n" * 2, "name-hides-image", 3),
+        (f"#SBATCH {IMAGE}\n#SBATCH --container-name=dev\n", "name-hides-image", 3),
+        (f"#SBATCH {IMAGE} --container-name=dev_%j\n", "directive-variable", 2),
         ("srun --container-name=pyxis_x a\n", "name-prefix", 2),
         ("#SBATCH --container-name=pyxis_x:no_exec\n", "name-prefix", 2),
         ("enroot create --name x a.sqsh\nsrun --container-name=x a\n", "name-prefix", 3),
@@ -117,7 +127,8 @@ def test_a_fault(tmp_path, body, name, line):
         f"{STEP} a\n{STEP} b &\nwait\n{STEP} c\n",
         f'for node in $NODES; do {STEP} -w "$node" a & done\n',
         f"{REQUEST}#SBATCH --extra=enroot:db=./b.sqsh\n#SBATCH hetjob\n{REQUEST}",
-        f"{REQUEST}srun --container-name=main --container-image=./a.sqsh a\nsrun --container-name=main b\n",
+        "srun --container-name=dev --container-image=./a.sqsh a\nsrun enroot remove -f pyxis_dev\n",
+        "srun --container-name=dev_$VERSION --container-image=./a.sqsh a\n",
         f"sbatch <<X\n{REQUEST}X\necho '\n{REQUEST}'\n",
         "timeout 5 echo srun --container-image=model.sqsh\n",
         "name=$(enroot-lifecycle ensure ./x.sqsh --label l)\nenroot-lifecycle srun --image a#b -- true &\n",
@@ -240,7 +251,7 @@ TOKENS = """
 def test_any_text_is_read_or_refused(tokens):
     with contextlib.suppress(BadInput):
         script = job_script.read(" ".join(tokens))
-        assert all(problem in lint.PROBLEMS for check in lint.CHECKS for problem, _, _ in check(script))
+        assert all(problem in PROBLEMS for check in lint.CHECKS for problem, _, _ in check(script))
 
 
 @pytest.mark.parametrize(
@@ -284,4 +295,4 @@ def test_exit_codes(tmp_path, text, status, said):
 
 
 def test_the_manual_lists_every_finding_as_the_program_has_it():
-    assert findings_on("lint") == [(each.id, each.severity, each.symptom, each.fix) for each in lint.PROBLEMS]
+    assert findings_on("lint") == [(name, *problem) for name, problem in PROBLEMS.items()]

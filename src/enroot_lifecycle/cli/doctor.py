@@ -6,9 +6,9 @@ import click
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.nodes import across_nodes
 from enroot_lifecycle.config.settings import CLUSTER_FILE
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.examine import STATUS_NAMES, UNKNOWN, Report, examine
 from enroot_lifecycle.doctor.facts import gather
+from enroot_lifecycle.doctor.problems import PROBLEMS
 from enroot_lifecycle.doctor.smoke import smoke
 from enroot_lifecycle.errors import BadInput, explain
 
@@ -42,7 +42,7 @@ class NagiosCommand(click.Command):
     "--ignore",
     metavar="ID",
     multiple=True,
-    type=click.Choice([problem.id for problem in problems.ALL]),
+    type=click.Choice(list(PROBLEMS)),
     help="Leave out the findings with this id. May be repeated.",
 )
 @click.option(

@@ -5,10 +5,10 @@ import shlex
 import sys
 
 from enroot_lifecycle.config.template import fixed_part, in_home
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.enroot import USERNS
 from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
 from enroot_lifecycle.doctor.node import real_path
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
@@ -22,7 +22,7 @@ NO_WHITEOUTS = ("overlay", "nfs", "nfs4")
 
 def data_mount(facts: Facts) -> Findings:
     if message := _noexec(facts):
-        yield problems.DATA_NOEXEC.at(*facts.enroot_place("data"), message)
+        yield finding("data-noexec", facts.enroot_place("data"), message)
 
 
 def _noexec(facts: Facts) -> str | None:
@@ -39,9 +39,9 @@ def user_directories(facts: Facts) -> Findings:
     keys = [key for key, template in wanted.items() if template == facts.enroot_path(key)]
     for obstacle in trials.obstacles(facts.settings, keys):
         if not obstacle.stops_programs:
-            yield problems.DIRECTORY_BLOCKED.at(obstacle.path, None, obstacle.message, obstacle.fix)
+            yield finding("directory-blocked", obstacle.path, obstacle.message, obstacle.fix)
         elif not _noexec(facts):
-            yield problems.DATA_NOEXEC.at(*facts.enroot_place("data"), obstacle.message)
+            yield finding("data-noexec", facts.enroot_place("data"), obstacle.message)
 
 
 def temp_whiteouts(facts: Facts) -> Findings:
@@ -57,7 +57,7 @@ def temp_whiteouts(facts: Facts) -> Findings:
         except (OSError, Failure) as error:
             raise Skipped(explain(error).message) from None
     message = f"the temp path {path} is on {kind}, which cannot hold the whiteouts of an image's layers"
-    yield problems.TEMP_NO_WHITEOUTS.at(*facts.enroot_place("temp"), message)
+    yield finding("temp-no-whiteouts", facts.enroot_place("temp"), message)
 
 
 def user_namespaces(facts: Facts) -> Findings:
@@ -67,7 +67,7 @@ def user_namespaces(facts: Facts) -> Findings:
         raise Skipped("AppArmor may allow enroot what it denies us")
     if why := trials.why_not(trials.user_namespace, trials.USERS[0]):
         message = f"an ordinary user cannot make a user and a mount namespace: {why}"
-        yield problems.USERNS_DENIED.at("/proc/sys/user/max_user_namespaces", None, message)
+        yield finding("userns-denied", "/proc/sys/user/max_user_namespaces", message)
 
 
 def package_for_users(facts: Facts) -> Findings:
@@ -83,7 +83,7 @@ def package_for_users(facts: Facts) -> Findings:
     ]
     if why := trials.why_not(lambda: programs.run(command, Deadline(trials.SECONDS)).status, trials.USERS[0]):
         message = f"an ordinary user cannot load the package with {shlex.quote(python)}: {why}"
-        yield problems.PACKAGE_CLOSED.at(python, None, message)
+        yield finding("package-closed", python, message)
 
 
 CHECKS = (data_mount, user_directories, temp_whiteouts, user_namespaces, package_for_users)

@@ -1,13 +1,12 @@
 """Checks of enroot and its settings."""
 
 import os
-import posixpath
 import re
 
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.config.template import in_home, is_personal, is_within
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.site import rooted
 from enroot_lifecycle.site.enroot_conf import PATH_KEYS, is_wrapper
@@ -25,20 +24,19 @@ def enroot_installed(facts: Facts) -> Findings:
     places = [program] if program else ["/usr/bin/enroot", "/usr/local/bin/enroot"]
     real = (path for path in places if not is_wrapper(facts.root, path))
     if not facts.site.enroot and not any(rooted.is_executable(facts.root, path) for path in real):
-        yield problems.ENROOT_MISSING.at(places[0], None, "enroot is not installed")
+        yield finding("enroot-missing", places[0], "enroot is not installed")
 
 
 def enroot_settings(facts: Facts) -> Findings:
     conf = facts.site.enroot_conf
     for each in conf.ignored:
         message = f"{each.setting.key}: {each.reason}"
-        yield problems.ENROOT_SETTING_IGNORED.at(each.setting.file, each.setting.line, message, each.fix)
+        yield finding("enroot-setting-ignored", each.setting, message, each.fix)
     for key, setting in conf.settings.items():
-        place = setting.file, setting.line
         if setting.value.endswith("\r") and (trap := conf.traps.get(key)):
-            yield problems.ENROOT_SETTING_MISREAD.at(*place, f"{key}: {trap.message}", trap.hint)
+            yield finding("enroot-setting-misread", setting, f"{key}: {trap.message}", trap.hint)
         elif SWITCH.fullmatch(key) and setting.value.lower() in ("0", "off", "disabled"):
-            yield problems.ENROOT_SETTING_MISREAD.at(*place, f"{key} {setting.value} turns it on", "write no")
+            yield finding("enroot-setting-misread", setting, f"{key} {setting.value} turns it on", "write no")
 
 
 def enroot_paths(facts: Facts) -> Findings:
@@ -51,27 +49,27 @@ def enroot_paths(facts: Facts) -> Findings:
             message, fix = f"{key} is {spell(theirs)}, but paths.{name} is {spell(ours)}", ""
         except BadInput as error:
             message, fix = f"{key}: {error.message}", error.hint
-        yield problems.PATH_DIFFERS.at(*facts.enroot_place(name), message, fix)
+        yield finding("path-differs", facts.enroot_place(name), message, fix)
 
 
 def path_choices(facts: Facts) -> Findings:
     for name in ("runtime", "cache", "data"):
         if is_within(facts.enroot_path(name), "/run/user"):
             message = f"{PATH_KEYS[name]} is in /run/user, which logind mounts over and removes"
-            yield problems.PATH_UNDER_LOGIND.at(*facts.enroot_place(name), message)
+            yield finding("path-under-logind", facts.enroot_place(name), message)
     if in_home(facts.enroot_path("data")):
-        yield problems.DATA_IN_HOME.at(*facts.enroot_place("data"), "containers lie in home directories")
+        yield finding("data-in-home", facts.enroot_place("data"), "containers lie in home directories")
     elif not is_personal(data := facts.enroot_path("data")):
         message = f"users share {spell(data)}, and so the names of their containers"
-        yield problems.DATA_SHARED.at(*facts.enroot_place("data"), message)
+        yield finding("data-shared", facts.enroot_place("data"), message)
     if not is_personal(cache := facts.enroot_path("cache")):
         message = f"users share {spell(cache)}, where a layer may be readable by its owner alone"
-        yield problems.CACHE_SHARED.at(*facts.enroot_place("cache"), message)
+        yield finding("cache-shared", facts.enroot_place("cache"), message)
 
 
 def restrict_dev(facts: Facts) -> Findings:
     if facts.site.enroot_conf.is_on(key := "ENROOT_RESTRICT_DEV"):
-        yield problems.RESTRICT_DEV.at(*facts.enroot_place(key), f"{key} is on")
+        yield finding("restrict-dev", facts.enroot_place(key), f"{key} is on")
 
 
 def squash_options(facts: Facts) -> Findings:
@@ -90,7 +88,7 @@ def squash_options(facts: Facts) -> Findings:
         counts.append(int(cap.value))
     if counts and min(counts) <= FEW_CPUS:
         message = f"{key} is at its default, and an import may have only {min(counts)} CPUs"
-        yield problems.SLOW_IMPORTS.at(*facts.enroot_place(key), message)
+        yield finding("slow-imports", facts.enroot_place(key), message)
 
 
 def _userns_restriction(facts: Facts) -> tuple[str, int | None] | None:
@@ -99,15 +97,9 @@ def _userns_restriction(facts: Facts) -> tuple[str, int | None] | None:
         return (switch, None) if rooted.read_text(root, switch).strip() == "1" else None
     if facts.mounts:
         return None
-    # Of two files with one name /etc's holds, and of two names the later.
-    files = {
-        posixpath.basename(path): path
-        for top in ("/usr/lib", "/etc")
-        for path in rooted.glob(root, f"{top}/sysctl.d/*.conf")
-    }
     found = [
         (match[1], path, number)
-        for path in [*(files[name] for name in sorted(files)), "/etc/sysctl.conf"]
+        for path in [*rooted.drop_ins(root, ["/usr/lib/sysctl.d", "/etc/sysctl.d"]), "/etc/sysctl.conf"]
         if rooted.exists(root, path)
         for number, line in enumerate(rooted.read_text(root, path).split("\n"), 1)
         if (match := re.match(rf"\s*-?kernel[./]{USERNS}\s*=\s*(\d)", line))
@@ -124,7 +116,9 @@ def apparmor(facts: Facts) -> Findings:
         real = rooted.under(facts.root, path)
         if real.is_file() and os.access(real, os.R_OK) and b"enroot" in rooted.read_bytes(facts.root, path):
             return
-    yield problems.APPARMOR_USERNS.at(*place, f"kernel.{USERNS} is 1, and no profile names enroot")
+    yield finding(
+        "apparmor-userns", place[0], f"kernel.{USERNS} is 1, and no profile names enroot", line=place[1]
+    )
 
 
 CHECKS = (

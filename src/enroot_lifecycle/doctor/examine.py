@@ -25,7 +25,7 @@ CHECKS = (
 )
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 STATUS_NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
-WAYS = {"overlay": "on an overlay", "fuse": "through FUSE", "unpacked": "on a copy of its own"}
+SMOKE_ROOTS = {"overlay": "on an overlay", "fuse": "through FUSE", "unpacked": "on a copy of its own"}
 
 
 @dataclass
@@ -52,13 +52,8 @@ class Report:
         yield from self.containers.lines() if self.containers else ()
         if self.smoke:
             yield f"smoke: {self.smoke['ran']}"
-            reason = self.smoke["reason"]
-            why = (
-                reason.removeprefix("overlay")
-                if reason.startswith("overlay on ")
-                else reason and f": {reason}"
-            )
-            yield f"smoke: an unchanged step ran {WAYS[self.smoke['way']]}{why}"
+            logged = f"; the log says: {self.smoke['reason']}" if self.smoke["reason"] else ""
+            yield f"smoke: an unchanged step ran {SMOKE_ROOTS[self.smoke['way']]}{logged}"
 
     def summary(self, alone: bool = False) -> str:
         """One line. Nagios takes what follows a | for performance data."""
@@ -67,11 +62,12 @@ class Report:
         if others := list(dict.fromkeys(finding.id for finding in worst_first))[1:]:
             parts.append(f"also {', '.join(others)}")
         parts += [error["reason"] for error in self.errors[:1]]
-        made = f"; {self.containers.briefly()}" if self.containers and alone else ""
-        skipped = f" ({len(self.skipped)} skipped)" * bool(self.skipped)
-        return f"{STATUS_NAMES[self.status]}: {'; '.join(parts) or 'no findings'}{skipped}{made}".replace(
-            "|", "/"
-        )
+        line = f"{STATUS_NAMES[self.status]}: {'; '.join(parts) or 'no findings'}"
+        if self.skipped:
+            line += f" ({len(self.skipped)} skipped)"
+        if self.containers and alone:
+            line += f"; {self.containers.summary()}"
+        return line.replace("|", "/")
 
 
 def judge(facts: Facts) -> Report:

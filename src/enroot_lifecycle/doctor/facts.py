@@ -12,6 +12,7 @@ from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.setup.adopt import adopt
 from enroot_lifecycle.site import enroot_conf, rooted, slurm_conf
 from enroot_lifecycle.site.finding import Finding
+from enroot_lifecycle.site.includes import Setting
 from enroot_lifecycle.site.software import Site, read_site
 from enroot_lifecycle.state.node import choose_place, store_places
 
@@ -69,9 +70,12 @@ class Facts:
         except BadInput:
             return getattr(self.settings.paths, name) or enroot_conf.DEFAULT_PATHS[name]
 
-    def enroot_place(self, key: str) -> tuple[str, int | None]:
-        setting = self.site.enroot_conf.settings.get(enroot_conf.PATH_KEYS.get(key, key))
-        return (setting.file, setting.line) if setting else (self.site.enroot_conf.path, None)
+    def enroot_place(self, key: str) -> Setting | str:
+        conf = self.site.enroot_conf
+        return conf.settings.get(enroot_conf.PATH_KEYS.get(key, key), conf.path)
+
+    def slurm_place(self, key: str) -> Setting | str:
+        return self.site.slurm.get(key) or self.site.slurm.path
 
 
 def gather(root: Path, named_cluster: str | None) -> Facts:

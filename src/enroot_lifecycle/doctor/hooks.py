@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from enroot_lifecycle.config.settings import CLUSTER_FILE, DISABLED_FILE
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
@@ -35,23 +35,23 @@ def _variable(text: str, name: str) -> tuple[str, int] | None:
 
 def cluster_file(facts: Facts) -> Findings:
     if not facts.cluster_path:
-        yield problems.CLUSTER_FILE_MISSING.at(CLUSTER_FILE, None, "there is no cluster file")
+        yield finding("cluster-file-missing", CLUSTER_FILE, "there is no cluster file")
     if rooted.glob(facts.root, DISABLED_FILE):
-        yield problems.DISABLED.at(DISABLED_FILE, None, "enroot-lifecycle is disabled on this node")
+        yield finding("disabled", DISABLED_FILE, "enroot-lifecycle is disabled on this node")
 
 
 def hooks_wired(facts: Facts) -> Findings:
-    conf, wired = facts.site.slurm, {hook for hook, _ in _ours(facts)}
+    conf, called = facts.site.slurm, {hook for hook, _ in _ours(facts)}
     for hook in HOOKS:
-        if hook in wired:
+        if hook in called:
             continue
         if setting := conf.get(hook):
             message = (
                 f"{setting.key}={setting.options.get('relative', setting.value)} does not lead to {OUR_NAME}"
             )
-            yield problems.HOOK_NOT_WIRED.at(setting.file, setting.line, message)
+            yield finding("hook-not-wired", setting, message)
         else:
-            yield problems.HOOK_NOT_WIRED.at(conf.path, None, f"there is no {hook.title()}= line")
+            yield finding("hook-not-wired", conf.path, f"there is no {hook.title()}= line")
 
 
 def hooks_sourced(facts: Facts) -> Findings:
@@ -59,7 +59,7 @@ def hooks_sourced(facts: Facts) -> Findings:
         for route in placement.routes(facts.hooks_conf, hook, facts.root):
             for path in rooted.glob(facts.root, route.pattern) if route.sourced else ():
                 if placement.is_our_script(path):
-                    yield problems.HOOK_SOURCED.at(path, None, f"{route.place} sources it")
+                    yield finding("hook-sourced", path, f"{route.place} sources it")
 
 
 def hooks_runnable(facts: Facts) -> Findings:
@@ -67,9 +67,7 @@ def hooks_runnable(facts: Facts) -> Findings:
     for hook in HOOKS:
         for setting in facts.hooks_conf.all(hook):
             if setting.value and not rooted.glob(root, setting.value):
-                yield problems.HOOK_UNRUNNABLE.at(
-                    setting.file, setting.line, f"{setting.value} matches no file"
-                )
+                yield finding("hook-unrunnable", setting, f"{setting.value} matches no file")
     # A runner passes over what is not executable, but Slurm fails on it.
     named = {
         path: setting
@@ -81,9 +79,11 @@ def hooks_runnable(facts: Facts) -> Findings:
     for path in dict.fromkeys([*named, *(path for _, path in _ours(facts))]):
         if not rooted.is_executable(root, path):
             by = f", and {named[path].place} names it" if path in named else ""
-            yield problems.HOOK_UNRUNNABLE.at(path, None, f"is not an executable file{by}")
+            yield finding("hook-unrunnable", path, f"is not an executable file{by}")
         elif _starts_badly(facts, path):
-            yield problems.HOOK_UNRUNNABLE.at(path, 1, "its #! line has a byte-order mark, or ends in CRLF")
+            yield finding(
+                "hook-unrunnable", path, "its #! line has a byte-order mark, or ends in CRLF", line=1
+            )
 
 
 def _starts_badly(facts: Facts, path: str) -> bool:
@@ -105,14 +105,16 @@ def hooks_current(facts: Facts) -> Findings:
         wanted = compared(rendered[f"/etc/slurm/{hook}.d/{OUR_NAME}"]).split("\n")
         if found != wanted:
             line = next((n for n, (a, b) in enumerate(zip(found, wanted, strict=False), 1) if a != b), None)
-            yield problems.HOOK_OUT_OF_DATE.at(path, line, f"is not what {facts.cluster_path} renders now")
+            yield finding(
+                "hook-out-of-date", path, f"is not what {facts.cluster_path} renders now", line=line
+            )
 
 
 def hooks_interpreter(facts: Facts) -> Findings:
     for _, path in _ours(facts):
         python = _variable(rooted.read_text(facts.root, path), "python")
         if python and not rooted.is_executable(facts.root, python[0]):
-            yield problems.HOOK_INTERPRETER.at(path, python[1], f"this node lacks {python[0]}")
+            yield finding("hook-interpreter", path, f"this node lacks {python[0]}", line=python[1])
 
 
 def hooks_package(facts: Facts) -> Findings:
@@ -125,7 +127,7 @@ def hooks_package(facts: Facts) -> Findings:
             try:
                 programs.run([python[0], "-I", "-c", code, packages[0]], Deadline(IMPORT_SECONDS))
             except Failure as error:
-                yield problems.HOOK_INTERPRETER.at(path, python[1], error.message)
+                yield finding("hook-interpreter", path, error.message, line=python[1])
             except PermissionError:
                 raise Skipped(f"only root may run {python[0]}") from None
 
@@ -136,10 +138,10 @@ def other_hooks(facts: Facts) -> Findings:
             guard.retired_as(facts.root, conflict.path), conflict.hidden
         ):
             continue
-        problem = problems.HOOK_WIPES_PATHS if conflict.removes else problems.HOOK_DUPLICATE
+        problem = "hook-wipes-paths" if conflict.removes else "hook-duplicate"
         movable = placement.movable(conflict, facts.hooks_conf, facts.root)
         fix = "run `enroot-lifecycle install --replace`" if movable or conflict.hidden else ""
-        yield problem.at(conflict.path, conflict.line, f"this {conflict.hook} {conflict.reason}", fix)
+        yield finding(problem, conflict.path, f"this {conflict.hook} {conflict.reason}", fix, conflict.line)
 
 
 CHECKS = (

@@ -7,8 +7,8 @@ import time
 from enroot_lifecycle import text
 from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.config.template import fixed_part, in_home
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.facts import Facts, Findings
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux import cgroups
 from enroot_lifecycle.linux.clock import Deadline
@@ -16,7 +16,7 @@ from enroot_lifecycle.linux.confine import confined
 from enroot_lifecycle.linux.mounts import IN_RAM, LOCAL, MountTable, lineage
 from enroot_lifecycle.linux.paths import is_sealed
 from enroot_lifecycle.linux.space import measure, space_at
-from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_of
+from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_and_mode, owner_of
 from enroot_lifecycle.site import plugstack, rooted
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import store_places
@@ -43,13 +43,16 @@ def data_file_system(facts: Facts) -> Findings:
     store = real_path(facts.store, mounts)
     kind = mounts.covering(data).kind
     if kind not in LOCAL and kind != "unknown":
-        yield problems.DATA_ON_NETWORK.at(*place, f"{data} is on {kind}, which other nodes may share")
+        yield finding("data-on-network", place, f"{data} is on {kind}, which other nodes may share")
     # With the store on a disk, memory holds only links to the containers that we make.
     elif kind in IN_RAM and mounts.covering(store).kind in IN_RAM:
         above, name = os.path.split(data)
         held = measure(above, [name], Deadline(MEASURE_SECONDS)).get(name) if os.path.isdir(data) else 0
-        amount = "an unknown amount" if held is None else "at least " * bool(os.geteuid()) + text.size(held)
-        yield problems.DATA_IN_RAM.at(*place, f"{data} is on {kind}, and holds {amount} of memory")
+        if held is None:
+            amount = "an unknown amount"
+        else:
+            amount = f"at least {text.size(held)}" if os.geteuid() else text.size(held)
+        yield finding("data-in-ram", place, f"{data} is on {kind}, and holds {amount} of memory")
 
 
 def store_place(facts: Facts) -> Findings:
@@ -63,8 +66,8 @@ def store_place(facts: Facts) -> Findings:
             f"the data path's file system, {data_disk.point}, has no place that only root can change,"
             f" so the store is in {place}, on {disk.point}"
         )
-        yield problems.STORE_ELSEWHERE.at(
-            *facts.enroot_place("data"), message, _closing(os.path.dirname(best))
+        yield finding(
+            "store-elsewhere", facts.enroot_place("data"), message, _sealing_advice(os.path.dirname(best))
         )
 
 
@@ -75,23 +78,21 @@ def store_stranded(facts: Facts) -> Findings:
         message = "users can now change this store or a directory above it, so it is no longer used"
         sealed = is_sealed(store.status)
         fix = (
-            _closing(os.path.dirname(store.path))
+            _sealing_advice(os.path.dirname(store.path))
             if sealed
             else "delete it, once no job uses it: others can write to it"
         )
-        yield problems.STORE_STRANDED.at(store.path, None, message, fix)
+        yield finding("store-stranded", store.path, message, fix)
 
 
-def _closing(directory: str) -> str:
+def _sealing_advice(directory: str) -> str:
     """The sticky bit leaves users their right to make directories."""
-    way = [(path, os.lstat(path)) for path in existing_ancestors(directory)]
-    if stat.S_ISLNK(way[-1][1].st_mode):
-        return (
-            f"set paths.store: {way[-1][0]} is a link of {owner_of(way[-1][0])}, which root does not follow"
-        )
+    ancestors = [(path, os.lstat(path)) for path in existing_ancestors(directory)]
+    if os.path.islink(last := ancestors[-1][0]):
+        return f"set paths.store: {last} is a link of {owner_of(last)}, which root does not follow"
     loose = [
         path
-        for path, status in way
+        for path, status in ancestors
         if status.st_uid or (status.st_mode & 0o022 and not status.st_mode & 0o1000)
     ]
     return chown_command(loose, "root", "+t")
@@ -105,19 +106,16 @@ def pyxis_runtime_path(facts: Facts) -> Findings:
         status = os.lstat(each)
         # A site may keep a directory for one group, which its users then have.
         if stat.S_ISDIR(status.st_mode) and not status.st_mode & (0o011 if status.st_gid else 0o001):
-            message = (
-                f"{each} belongs to {owner_of(each)}, with mode {stat.S_IMODE(status.st_mode):04o},"
-                f" so users cannot reach Pyxis's runtime_path, and cannot import"
-            )
-            yield problems.DIRECTORY_BLOCKED.at(each, None, message, chown_command([each], "root:", "755"))
+            message = f"{owner_and_mode(each)}, so users cannot reach Pyxis's runtime_path, and cannot import"
+            yield finding("directory-blocked", each, message, chown_command([each], "root:", "755"))
             return
     if os.path.isdir(path):
         return
-    place, parent = (pyxis.entry.file, pyxis.entry.line), os.path.dirname(path.rstrip("/"))
+    place, parent = pyxis.entry, os.path.dirname(path.rstrip("/"))
     if os.path.isdir(parent):
-        yield problems.PYXIS_RUNTIME_MISSING.at(*place, f"{path} is not there")
+        yield finding("pyxis-runtime-missing", place, f"{path} is not there")
     else:
-        yield problems.PYXIS_RUNTIME_PARENT.at(*place, f"{parent} is not there, and Pyxis makes only {path}")
+        yield finding("pyxis-runtime-parent", place, f"{parent} is not there, and Pyxis makes only {path}")
 
 
 def pyxis_runtime_space(facts: Facts) -> Findings:
@@ -132,16 +130,16 @@ def pyxis_runtime_space(facts: Facts) -> Findings:
         message = (
             f"{pyxis.runtime_path} must hold whole images, and its file system has {text.size(capacity)}"
         )
-        yield problems.PYXIS_RUNTIME_SMALL.at(pyxis.entry.file, pyxis.entry.line, message)
+        yield finding("pyxis-runtime-small", pyxis.entry, message)
 
 
 def confinement(facts: Facts) -> Findings:
     facts.as_root()
     limits, deadline = limits_of(facts.settings), Deadline(MEASURE_SECONDS)
     if lacking := confined(lambda lacking: lacking, limits, deadline, "trying the limits"):
-        place = cgroups.TOP if "cgroup" in lacking[0] else "/proc/self/ns"
+        place = cgroups.TOP if lacking[0].endswith("cgroup") else "/proc/self/ns"
         message = f"work for a user outside their job gets no {', no '.join(lacking)}"
-        yield problems.CONFINEMENT_LACKING.at(place, None, message)
+        yield finding("confinement-lacking", place, message)
 
 
 def lazy_reader(facts: Facts) -> Findings:
@@ -152,12 +150,12 @@ def lazy_reader(facts: Facts) -> Findings:
         lazy.require_suitable(Deadline(MEASURE_SECONDS))
         os.close(os.open("/dev/fuse", os.O_RDWR))
     except (OSError, Failure) as error:
-        yield problems.LAZY_UNAVAILABLE.at(facts.cluster_path or "", None, explain(error).message)
+        yield finding("lazy-unavailable", facts.cluster_path or "", explain(error).message)
 
 
 def sweeper_scheduled(facts: Facts) -> Findings:
     if not rooted.exists(facts.root, schedule := SCHEDULES[facts.settings.sweep.scheduler]):
-        yield problems.SWEEPER_NOT_SCHEDULED.at(schedule, None, "nothing starts the sweeper")
+        yield finding("sweeper-not-scheduled", schedule, "nothing starts the sweeper")
 
 
 def sweeper_ran(facts: Facts) -> Findings:
@@ -171,10 +169,10 @@ def sweeper_ran(facts: Facts) -> Findings:
     overdue = now - 2 * sweep.interval - sweep.timeout
     if last and good < overdue < last:
         since = f"for {text.duration(now - good)}" if good else "so far"
-        yield problems.SWEEPER_NOT_RUNNING.at(schedule, None, f"every sweep has failed {since}")
+        yield finding("sweeper-not-running", schedule, f"every sweep has failed {since}")
     elif (last or rooted.under(facts.root, schedule).stat().st_mtime) < overdue:
         message = f"the last sweep was {text.duration(now - last)} ago" if last else "no sweep has ever run"
-        yield problems.SWEEPER_NOT_RUNNING.at(schedule, None, message)
+        yield finding("sweeper-not-running", schedule, message)
 
 
 CHECKS = (

@@ -4,8 +4,8 @@ import posixpath
 
 from enroot_lifecycle.config.settings import IMPORTER
 from enroot_lifecycle.config.template import is_within
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.site import plugstack, rooted
 from enroot_lifecycle.site.enroot_conf import PATH_KEYS
 
@@ -13,34 +13,33 @@ from enroot_lifecycle.site.enroot_conf import PATH_KEYS
 def plugstack_lines(facts: Facts) -> Findings:
     stack = facts.site.plugstack
     for entry, why in stack.faults:
-        yield problems.PLUGSTACK_LINE.at(entry.file, entry.line, why)
+        yield finding("plugstack-line", entry, why)
     if not (stack.pyxis or stack.spoiled):
-        yield problems.PYXIS_MISSING.at(stack.path, None, "no line loads Pyxis")
+        yield finding("pyxis-missing", stack.path, "no line loads Pyxis")
     elif stack.pyxis and not stack.pyxis.plugin:
-        entry = stack.pyxis.entry
-        yield problems.PYXIS_MISSING.at(entry.file, entry.line, f"this node lacks {entry.value}")
+        yield finding("pyxis-missing", stack.pyxis.entry, f"this node lacks {stack.pyxis.entry.value}")
 
 
 def pyxis_settings(facts: Facts) -> Findings:
     if not (pyxis := facts.site.plugstack.pyxis):
         return
-    ours, place = facts.settings.pyxis, (pyxis.entry.file, pyxis.entry.line)
+    ours, place = facts.settings.pyxis, pyxis.entry
     if pyxis.scope != ours.container_scope:
         message = f"container_scope is {pyxis.scope}, but {ours.container_scope} in the cluster file"
-        yield problems.SCOPE_DIFFERS.at(*place, message)
+        yield finding("scope-differs", place, message)
     if posixpath.normpath(pyxis.runtime_path) != ours.runtime_path:
         message = f"runtime_path is {pyxis.runtime_path}, but {ours.runtime_path} in the cluster file"
-        yield problems.PYXIS_SETTING_DIFFERS.at(*place, message)
+        yield finding("pyxis-setting-differs", place, message)
     importer = pyxis.entry.options.get("importer")
     is_ours = rooted.same_file(facts.root, importer or "", IMPORTER)
     if facts.cluster_path and ours.importer and not is_ours and not pyxis.refuses_importer:
-        yield problems.PYXIS_SETTING_DIFFERS.at(
-            *place, f"pyxis.importer is true, but importer={IMPORTER} is not here"
+        yield finding(
+            "pyxis-setting-differs", place, f"pyxis.importer is true, but importer={IMPORTER} is not here"
         )
     if importer and not rooted.is_executable(facts.root, importer):
-        yield problems.PLUGSTACK_LINE.at(*place, f"this node lacks the importer {importer}")
+        yield finding("plugstack-line", place, f"this node lacks the importer {importer}")
     if pyxis.entry.options.get("execute_entrypoint") in plugstack.YES:
-        yield problems.ENTRYPOINT.at(*place, "execute_entrypoint is on")
+        yield finding("entrypoint", place, "execute_entrypoint is on")
 
 
 def job_scope(facts: Facts) -> Findings:
@@ -50,11 +49,11 @@ def job_scope(facts: Facts) -> Findings:
     for name in ("runtime", "cache", "data"):
         if PATH_KEYS[name] in conf.settings and facts.enroot_path(name).startswith("{home}"):
             message = f"{PATH_KEYS[name]} needs HOME, which Pyxis's epilog lacks under container_scope=job"
-            yield problems.JOB_SCOPE_DRAINS.at(*facts.enroot_place(name), message)
+            yield finding("job-scope-drains", facts.enroot_place(name), message)
     runtime = conf.settings.get(PATH_KEYS["runtime"])
     if not runtime or "XDG_RUNTIME_DIR" in runtime.value or is_within(runtime.value, "/run/user"):
         message = "Pyxis's epilog may find no runtime directory under container_scope=job"
-        yield problems.JOB_SCOPE_DRAINS.at(*facts.enroot_place("runtime"), message)
+        yield finding("job-scope-drains", facts.enroot_place("runtime"), message)
 
 
 def other_plugins(facts: Facts) -> Findings:
@@ -64,7 +63,7 @@ def other_plugins(facts: Facts) -> Findings:
     for entry in stack.others:
         if plugstack.has_job_prolog(entry, facts.site.slurm, facts.root):
             message = f"{entry.value} has a job prolog, so Slurm hides Pyxis's options from ours"
-            yield problems.SPANK_PROLOG.at(entry.file, entry.line, message)
+            yield finding("spank-prolog", entry, message)
 
 
 def pyxis_version(facts: Facts) -> Findings:
@@ -76,7 +75,7 @@ def pyxis_version(facts: Facts) -> Findings:
     for feature, minor in features.items():
         if pyxis.version < (0, minor):
             message = f"{feature} needs Pyxis 0.{minor}, and this is {'.'.join(map(str, pyxis.version))}"
-            yield problems.VERSION_TOO_OLD.at(pyxis.entry.file, pyxis.entry.line, message)
+            yield finding("version-too-old", pyxis.entry, message)
 
 
 CHECKS = (plugstack_lines, pyxis_settings, job_scope, other_plugins, pyxis_version)

@@ -3,8 +3,8 @@
 from importlib.metadata import version
 
 from enroot_lifecycle.config.settings import WRAPPER
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.setup import public_wrapper
 from enroot_lifecycle.site import enroot_conf, rooted
@@ -19,15 +19,13 @@ def wrapper_found(facts: Facts) -> Findings:
     if not _is_wanted(facts):
         return
     if not rooted.is_executable(facts.root, WRAPPER):
-        yield problems.WRAPPER_NOT_FOUND.at(WRAPPER, None, "is not an executable file")
+        yield finding("wrapper-not-found", WRAPPER, "the wrapper is not an executable file")
         return
     facts.live()
     if (found := slurmd.finds_wrapper()) is None:
         raise Skipped("needs a running slurmd, and root to read its environment")
     if not found:
-        yield problems.WRAPPER_NOT_FOUND.at(
-            WRAPPER, None, "the running slurmd's PATH does not lead here first"
-        )
+        yield finding("wrapper-not-found", WRAPPER, "the running slurmd's PATH does not lead here first")
 
 
 def epilog_finds_wrapper(facts: Facts) -> Findings:
@@ -38,7 +36,7 @@ def epilog_finds_wrapper(facts: Facts) -> Findings:
     message = "under container_scope=job an overlay needs the wrapper here, where Pyxis's epilog looks"
     obstacle = public_wrapper.obstacle(facts.root)
     fix = f"{obstacle}: make room there and run `install`, or use container_scope=global" if obstacle else ""
-    yield problems.EPILOG_MISSES_WRAPPER.at(public_wrapper.PATH, None, message, fix)
+    yield finding("epilog-misses-wrapper", public_wrapper.PATH, message, fix)
 
 
 def service_answers(facts: Facts) -> Findings:
@@ -48,12 +46,10 @@ def service_answers(facts: Facts) -> Findings:
     try:
         running = client.ping()
     except client.Unserved as why:
-        yield problems.SERVICE_NOT_ANSWERING.at(client.SOCKET, None, str(why))
+        yield finding("service-not-answering", client.SOCKET, str(why))
         return
     if running != (ours := version("enroot-lifecycle")):
-        yield problems.SERVICE_OUT_OF_DATE.at(
-            client.SOCKET, None, f"the service is {running}, and this is {ours}"
-        )
+        yield finding("service-out-of-date", client.SOCKET, f"the service is {running}, and this is {ours}")
 
 
 CHECKS = (wrapper_found, epilog_finds_wrapper, service_answers)

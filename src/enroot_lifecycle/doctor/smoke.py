@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.examine import Report
 from enroot_lifecycle.doctor.facts import Facts
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.doctor.strategy import OVERLAYS
 from enroot_lifecycle.errors import BadInput, Failure, TimedOut
 from enroot_lifecycle.linux import programs
@@ -59,10 +59,10 @@ def smoke(facts: Facts, report: Report) -> None:
                     f"job {job}: an unchanged step got no overlay: {step['reason'] or 'the log is silent'}"
                 )
                 fix = f"read `enroot-lifecycle log --job {job}`"
-                report.findings.append(problems.NO_OVERLAYS.at(facts.cluster_path, None, message, fix))
+                report.findings.append(finding("no-overlays", facts.cluster_path, message, fix))
         except _Broken as error:
             message = f"job {job}: {error.message}"
-            report.findings.append(problems.SMOKE_FAILED.at(facts.cluster_path, None, message))
+            report.findings.append(finding("smoke-failed", facts.cluster_path, message))
 
 
 def _build_image(directory: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Which way containers are made on this node, and why not a faster one."""
+"""The strategy by which containers are made on this node, and why not a faster one."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,23 +6,19 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from enroot_lifecycle.config.template import in_home, is_personal
-from enroot_lifecycle.doctor import problems
 from enroot_lifecycle.doctor.facts import Facts, Skipped
+from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.setup import trials
 from enroot_lifecycle.site import plugstack
-from enroot_lifecycle.site.finding import Finding, Problem
+from enroot_lifecycle.site.enroot_conf import finds_wrapper
+from enroot_lifecycle.site.finding import Finding
+from enroot_lifecycle.stack import slurmd
 from enroot_lifecycle.state.node import is_safe
 
 OVERLAYS = ("trusted", "lazy", "store")
 # With any of these, nothing of ours makes a container.
-STANDSTILL = (
-    problems.CLUSTER_FILE_MISSING,
-    problems.HOOK_NOT_WIRED,
-    problems.HOOK_INTERPRETER,
-    problems.DISABLED,
-    problems.DATA_ON_NETWORK,
-)
+HOOKS_IDLE = ("cluster-file-missing", "hook-not-wired", "hook-interpreter", "disabled", "data-on-network")
 
 
 @dataclass
@@ -47,8 +43,9 @@ class Strategy:
         if not self.tried and self.way in OVERLAYS:
             yield "  judged by the settings: only root on a live node can try it"
 
-    def briefly(self) -> str:
-        return f"containers: {self.way}" + f", unchanged steps: {self.steps}" * (self.steps != self.way)
+    def summary(self) -> str:
+        steps = "" if self.steps == self.way else f", unchanged steps: {self.steps}"
+        return f"containers: {self.way}{steps}"
 
 
 def choose_strategy(facts: Facts, findings: list[Finding]) -> Strategy:
@@ -68,27 +65,23 @@ class _Judge:
         except Skipped:
             self.may_try = False
 
-    def _found(self, *kinds: Problem) -> str | None:
-        ids = [kind.id for kind in kinds]
-        for each in (each for each in self.findings if each.id in ids):
-            # Such a message is about the finding's file.
-            return f"{each.place} " * each.message.startswith("is ") + f"{each.message} [{each.id}]"
-        return None
+    def _found(self, *ids: str) -> str | None:
+        return next((f"{each.message} [{each.id}]" for each in self.findings if each.id in ids), None)
 
-    def _note(self, problem: Problem, message: str, fix: str = "") -> str:
-        self.findings.append(problem.at(self.facts.cluster_path or "", None, message, fix))
+    def _report(self, id: str, message: str, fix: str = "") -> str:
+        self.findings.append(finding(id, self.facts.cluster_path or "", message, fix))
         return message
 
     def _try(self, trial: Callable[[], None]) -> str | None:
         return trials.why_not(trial) if self.may_try else None
 
     def for_requests(self) -> Strategy:
-        if why := self._found(*STANDSTILL) or self._data_is_open():
+        if why := self._found(*HOOKS_IDLE) or self._data_is_open():
             return Strategy("extract", "each step unpacks a copy of its own", dict.fromkeys(OVERLAYS, why))
         not_shared = why = self._no_overlay_wanted() or self._no_place()
         if not why and (not_shared := self._try(partial(trials.store_overlay, self.settings, True))):
             why = self._try(partial(trials.store_overlay, self.settings, False))
-            why = why and self._note(problems.NO_OVERLAYS, f"no overlay can be mounted: {why}")
+            why = why and self._report("no-overlays", f"no overlay can be mounted: {why}")
         if why:
             return Strategy("extract", "each container is a copy of its own", dict.fromkeys(OVERLAYS, why))
         whose = (
@@ -116,45 +109,35 @@ class _Judge:
             if cursor.guarded:
                 return None
         message = f"all users share {data}, and one can replace another's containers there"
-        return self._note(
-            problems.NO_OVERLAYS, message, "make it and its parents root's, and give it mode 1777"
-        )
+        return self._report("no-overlays", message, "make it and its parents root's, and give it mode 1777")
 
     def _no_overlay_wanted(self) -> str | None:
         if self.settings.precreate.strategy == "extract":
             return 'precreate.strategy is "extract"'
-        if self.settings.pyxis.container_scope == "job" and not self.settings.enroot.wrapper:
-            return "under container_scope=job an overlay needs the wrapper, and enroot.wrapper is false"
-        return self._found(problems.EPILOG_MISSES_WRAPPER)
+        if self.settings.pyxis.container_scope != "job" or finds_wrapper(self.facts.root, slurmd.EPILOG_PATH):
+            return None
+        return self._found("epilog-misses-wrapper") or (
+            "under container_scope=job an overlay needs the wrapper where Pyxis's epilog looks,"
+            " and enroot.wrapper is false"
+        )
 
     def _no_place(self) -> str | None:
         if not self.facts.mounts or is_safe(place := self.facts.store, self.facts.mounts):
             return None
         message = f"the store has no safe place: someone other than root can change {place}"
-        return self._note(
-            problems.NO_OVERLAYS, f"{message} or a directory above it, or it is not on a local disk"
-        )
-
-    def _unserved(self) -> str | None:
-        return (
-            self._found(problems.SERVICE_NOT_ANSWERING)
-            if self.settings.enroot.wrapper
-            else "enroot.wrapper is false"
-        )
+        return self._report("no-overlays", f"{message} or a directory above it, or it is not on a local disk")
 
     def _not_trusted(self) -> str | None:
         rules = self.settings.precreate
         if not (rules.trusted_image_dirs or rules.trusted_owners or self.settings.images.shared):
             return "precreate.trusted_image_dirs, precreate.trusted_owners and images.shared name no image"
         why = self._try(partial(trials.trusted_overlay, self.settings))
-        return why and self._note(
-            problems.TRUSTED_UNAVAILABLE, f"the kernel cannot mount an image here: {why}"
-        )
+        return why and self._report("trusted-unavailable", f"the kernel cannot mount an image here: {why}")
 
     def _not_lazy(self) -> str | None:
         if self.settings.precreate.first_use != "lazy":
             return f'precreate.first_use is "{self.settings.precreate.first_use}"'
-        return self._found(problems.LAZY_UNAVAILABLE)
+        return self._found("lazy-unavailable")
 
     def for_steps(self, way: str) -> tuple[str, str]:
         """With no reason if they go the same way as requests."""
@@ -163,12 +146,12 @@ class _Judge:
             return "fuse", "under use_squashfuse=1, Pyxis mounts the image unless the container has a name"
         if not (facts.cluster_path and self.settings.enroot.wrapper):
             return "enroot", "each unpacks its own copy, since enroot.wrapper is not on"
-        if why := self._found(problems.WRAPPER_NOT_FOUND, problems.PACKAGE_CLOSED):
+        if why := self._found("wrapper-not-found", "package-closed"):
             return "enroot", why
         if way == "extract":
             return way, ""
         if in_home(self.settings.paths.data):
             return "extract", "the service does not serve a data path in a home directory"
-        if why := self._found(problems.MOUNTS_HIDDEN):
+        if why := self._found("mounts-hidden") or self._found("service-not-answering"):
             return "extract", why
-        return ("extract", why) if (why := self._unserved()) else (way, "")
+        return way, ""

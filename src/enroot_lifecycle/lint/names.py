@@ -3,54 +3,21 @@
 import difflib
 import itertools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from enroot_lifecycle.lint import variables
 from enroot_lifecycle.lint.job_script import UNKNOWN, Launch, Script
-from enroot_lifecycle.site.finding import Problem
+from enroot_lifecycle.lint.problems import Found
 from enroot_lifecycle.site.shell import Expansion, Word
 from enroot_lifecycle.stack.pyxis import PREFIX
 from enroot_lifecycle.stack.requests import MARK
 
-LABEL = Problem(
-    "label-as-name",
-    "critical",
-    "the step finds no such container",
-    "use --container-name=LABEL_$SLURM_JOB_ID:no_exec",
-)
-UNMADE = Problem(
-    "name-unknown",
-    "warning",
-    "the step finds no such container",
-    "correct the name, or give the step a --container-image",
-)
-PREFIXED = Problem(
-    "name-prefix",
-    "warning",
-    "the step does not get the container that enroot lists under that name",
-    "write pyxis_NAME for enroot, and NAME for --container-name",
-)
-ARRAY = Problem(
-    "array-fixed-name",
-    "warning",
-    "tasks on one node join each other's namespaces, and lose their GPUs",
-    "put $SLURM_JOB_ID in the name, or add :no_exec to share only the files",
-)
-SHARED = Problem(
-    "shared-name",
-    "warning",
-    "a step joins the one that runs, and gets that one's mounts and GPUs in place of its own",
-    "add :no_exec to the name, or :exec if joining is meant",
-)
-PROBLEMS = (LABEL, UNMADE, PREFIXED, ARRAY, SHARED)
-
 JOB_ID = "$SLURM_JOB_ID"
-# The same in every task of an array.
-ARRAY_WIDE = ("SLURM_ARRAY_JOB_ID", "SLURM_JOB_NAME", "USER")
+# The same each time that a user submits the script, and in every task of an array.
+SAME_IN_EVERY_JOB = ("SLURM_JOB_NAME", "USER")
+ARRAY_WIDE = ("SLURM_ARRAY_JOB_ID", *SAME_IN_EVERY_JOB)
 # Enough for any script that a person wrote; comparing every pair of more would take long.
 MAX_COMPARED = 50
-Found = Iterator[tuple[Problem, int, str]]
 
 
 @dataclass(frozen=True)
@@ -119,10 +86,10 @@ def _bare_labels(script: Script) -> Found:
         if use.has_image:
             labels.discard(name)
         elif name in labels and "$" not in name and "container-image" not in script.launches[0].options:
-            yield LABEL, use.name.line, f"the request makes {name}_{JOB_ID}, not {name}"
+            yield "label-as-name", use.name.line, f"the request makes {name}_{JOB_ID}, not {name}"
 
 
-def _unmade(script: Script) -> Found:
+def _unknown_names(script: Script) -> Found:
     """Only a name with the job's id is judged, since any other may be left from an earlier job."""
     uses, labels = _uses(script), _labels(script)
     ensured = map(_spelling, _arguments(script, "enroot-lifecycle", "--label"))
@@ -147,7 +114,7 @@ def _unmade(script: Script) -> Found:
             # With no request of its own, the script may count on one from the command line or the partition.
             if near or labels:
                 others = stems[near[0]] if near else ", ".join(known[:MAX_COMPARED])
-                yield UNMADE, use.name.line, f"nothing in the script makes {name}; it makes {others}"
+                yield "name-unknown", use.name.line, f"nothing in the script makes {name}; it makes {others}"
 
 
 def _prefixes(script: Script) -> Found:
@@ -160,9 +127,22 @@ def _prefixes(script: Script) -> Found:
         if name in requested or f"{PREFIX}{name}" in created:
             continue
         if text.startswith(PREFIX):
-            yield PREFIXED, use.name.line, f"Pyxis adds {PREFIX} itself, so it looks for {PREFIX}{text}"
+            yield "name-prefix", use.name.line, f"Pyxis adds {PREFIX} itself, so it looks for {PREFIX}{text}"
         elif name in created and name not in given_images:
-            yield PREFIXED, use.name.line, f"enroot makes {text}, but Pyxis looks for {PREFIX}{text}"
+            yield "name-prefix", use.name.line, f"enroot makes {text}, but Pyxis looks for {PREFIX}{text}"
+
+
+def _hidden_images(script: Script) -> Found:
+    if any(re.search(r"\benroot remove\b", " ".join(w.text for w in words)) for words in script.commands):
+        return
+    lines: dict[str, int] = {}
+    for use in _uses(script):
+        fixed = all(expansion.variable in SAME_IN_EVERY_JOB for expansion in use.name.expansions)
+        # A name with a variable that nothing expands has a finding of its own.
+        if use.has_image and fixed and (use.name.expansions or re.fullmatch(r"[^$`%]+", use.name.text)):
+            lines.setdefault(use.name.text, use.name.line)
+    for name, line in lines.items():
+        yield "name-hides-image", line, f"--container-image counts only until the container {name} exists"
 
 
 def _array_names(script: Script) -> Found:
@@ -172,7 +152,7 @@ def _array_names(script: Script) -> Found:
         return
     for use in _uses(script):
         if use.flag not in ("exec", "no_exec") and all(e.variable in ARRAY_WIDE for e in use.name.expansions):
-            yield ARRAY, use.name.line, f"every task of the array uses the name {use.name.text}"
+            yield "array-fixed-name", use.name.line, f"every task of the array uses the name {use.name.text}"
 
 
 def _shared_names(script: Script) -> Found:
@@ -187,7 +167,7 @@ def _shared_names(script: Script) -> Found:
             if loss and use.name.line not in reported:
                 reported.add(use.name.line)
                 shared = f"steps that run together share {use.name.text} without :no_exec"
-                yield SHARED, use.name.line, shared + loss
+                yield "shared-name", use.name.line, shared + loss
 
 
 def _may_be_spread(step: Launch, header: Launch) -> bool:
@@ -231,4 +211,4 @@ def _same_nodes(one: Launch, other: Launch) -> bool:
     return True
 
 
-CHECKS = (_bare_labels, _unmade, _prefixes, _array_names, _shared_names)
+CHECKS = (_bare_labels, _unknown_names, _prefixes, _hidden_images, _array_names, _shared_names)

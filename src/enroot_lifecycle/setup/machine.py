@@ -15,7 +15,8 @@ from enroot_lifecycle.config.settings import Slurm
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.site.slurm_conf import Setting, SlurmConf
+from enroot_lifecycle.site.includes import Setting
+from enroot_lifecycle.site.slurm_conf import SlurmConf
 
 LOCK = "/run/enroot-lifecycle-install.lock"
 SECONDS = 120

@@ -6,6 +6,7 @@ A user may have laid a link, which root must not follow.
 import os
 import pwd
 import shlex
+import stat
 from collections.abc import Sequence
 
 from enroot_lifecycle.linux.mounts import lineage
@@ -34,6 +35,10 @@ def owner_of(path: str) -> str:
         return f"{pwd.getpwuid(uid).pw_name} (uid {uid})"
     except KeyError:
         return f"uid {uid}"
+
+
+def owner_and_mode(path: str) -> str:
+    return f"{path} belongs to {owner_of(path)}, with mode {stat.S_IMODE(os.lstat(path).st_mode):04o}"
 
 
 def chown_command(paths: Sequence[str], owner: str, mode: str) -> str:

@@ -25,7 +25,7 @@ from enroot_lifecycle.linux.mounts import lineage
 from enroot_lifecycle.linux.paths import NO_FOLLOW, is_sealed, open_directory
 from enroot_lifecycle.policy.facts import JOB, Run
 from enroot_lifecycle.provision import directories
-from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_of
+from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_and_mode, owner_of
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
@@ -44,7 +44,6 @@ USERS = [
 
 @dataclass(frozen=True)
 class Obstacle:
-    key: str  # of the path in the cluster file
     path: str
     message: str
     fix: str
@@ -66,28 +65,28 @@ def obstacles(settings: Settings, keys: Iterable[str]) -> list[Obstacle]:
 
 
 def _try_directory(settings: Settings, key: str, template: str) -> Obstacle | None:
-    deadline, users = Deadline(SECONDS), [user.replace(groups=_admitted(template)) for user in USERS]
+    deadline, users = Deadline(SECONDS), [user.replace(groups=_admitted_groups(template)) for user in USERS]
     try:
         for user in users:
             path = user.expand(template)
             directories.make(key, settings.paths, user, deadline)
             if not as_user(user, partial(_use, key, path), deadline, f"trying {path}"):
                 message = f"an ordinary user cannot run a program in {fixed_part(template)}"
-                return Obstacle(key, fixed_part(template), message, "", stops_programs=True)
+                return Obstacle(fixed_part(template), message, "", stops_programs=True)
     except TimedOut:
         raise
     except (OSError, Failure) as error:
         failure = explain(error)
         message = f"an ordinary user cannot have a {key} directory: {failure.message}"
         fix = failure.hint or "correct what the message names"
-        return in_the_way(key, template) or Obstacle(key, fixed_part(template), message, fix)
+        return _blocking_directory(key, template) or Obstacle(fixed_part(template), message, fix)
     finally:
         for user in users:
-            _tidy(template, user)
+            _remove_directories(template, user)
     return None
 
 
-def _admitted(template: str) -> tuple[int, ...]:
+def _admitted_groups(template: str) -> tuple[int, ...]:
     """A site may keep a directory for one group, which its users then have."""
     found = [os.lstat(path) for path in existing_ancestors(fixed_part(template)) if not os.path.islink(path)]
     return tuple({each.st_gid for each in found if each.st_uid == 0 or each.st_mode & 0o020} - {0})
@@ -115,7 +114,7 @@ def _use(key: str, path: str) -> bool:
         os.unlink(name)
 
 
-def _tidy(template: str, user: Account) -> None:
+def _remove_directories(template: str, user: Account) -> None:
     """Only empty directories go, and root follows no link to them."""
     while "{" in template:
         above, name = os.path.split(path := user.expand(template))
@@ -130,32 +129,27 @@ def _tidy(template: str, user: Account) -> None:
         template = os.path.dirname(template)
 
 
-def in_the_way(key: str, template: str) -> Obstacle | None:
-    """The first directory on the way that keeps users out, or a link of a user's."""
-    way, groups = existing_ancestors(fixed_part(template)), _admitted(template)
+def _blocking_directory(key: str, template: str) -> Obstacle | None:
+    """The first directory above the path that keeps users out, or a link of a user's."""
+    ancestors, groups = existing_ancestors(fixed_part(template)), _admitted_groups(template)
     is_shared = "{" not in template and os.path.exists(template)
-    for path in way:
+    for path in ancestors:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
             message = (
                 f"{path} is a link of {owner_of(path)}, and users cannot have a {key} directory behind it"
             )
             fix = f"run `rm {shlex.quote(path)}`; or, if the link is the site's own, open its target to users"
-            return Obstacle(key, path, message, fix)
+            return Obstacle(path, message, fix)
         rights = status.st_mode >> 3 if status.st_gid in groups else status.st_mode
-        holds_files = is_shared and path == way[-1]
+        holds_files = is_shared and path == ancestors[-1]
         # In a directory of root's alone, the prolog makes the next one.
-        needs_writing = holds_files or (path == way[-1] and not is_sealed(status))
+        needs_writing = holds_files or (path == ancestors[-1] and not is_sealed(status))
         closed = not rights & stat.S_IXOTH or (needs_writing and not rights & stat.S_IWOTH)
         if closed and stat.S_ISDIR(status.st_mode):
-            whose = f"belongs to {owner_of(path)}, with mode {stat.S_IMODE(status.st_mode):04o}"
             users = "other users" if status.st_uid else "users"
-            return Obstacle(
-                key,
-                path,
-                f"{path} {whose}, so {users} cannot have their {key} directory",
-                chown_command([path], "root:", "1777" if holds_files else "755"),
-            )
+            message = f"{owner_and_mode(path)}, so {users} cannot have their {key} directory"
+            return Obstacle(path, message, chown_command([path], "root:", "1777" if holds_files else "755"))
     return None
 
 

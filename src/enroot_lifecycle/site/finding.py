@@ -1,6 +1,8 @@
 """A problem that `doctor` or `lint` has found."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,12 @@ class Finding:
         ]
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """A kind of finding. Its id stays the same in every release, since sites filter by it."""
 
-    id: str
     severity: str
     symptom: str
     fix: str
 
-    def at(self, file: str, line: int | None, message: str, fix: str = "") -> Finding:
-        return Finding(self.id, self.severity, file, line, message, self.symptom, fix or self.fix)
+
+warning, critical = partial(Problem, "warning"), partial(Problem, "critical")

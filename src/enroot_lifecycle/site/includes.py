@@ -26,6 +26,10 @@ class Setting:
     def place(self) -> str:
         return f"{self.file}:{self.line}"
 
+    @property
+    def pairs(self) -> dict[str, str]:
+        return {self.key.lower(): self.value, **self.options}
+
 
 class Includes:
     """Opens a file and those that it includes, and refuses a loop or a flood of them."""

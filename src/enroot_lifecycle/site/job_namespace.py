@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enroot_lifecycle.site import rooted, slurm_conf
-from enroot_lifecycle.site.slurm_conf import Setting, SlurmConf
+from enroot_lifecycle.site.includes import Setting
+from enroot_lifecycle.site.slurm_conf import SlurmConf
 
 DEFAULT_DIRECTORIES = "/tmp,/dev/shm"
 # The three keys that concern us, in YAML's block or flow style. Their places in the document do not.
@@ -31,8 +32,8 @@ def read(conf: SlurmConf, root: Path) -> JobNamespace | None:
         pairs = [(key, "".join(value).rstrip(",")) for key, *value in YAML_KEY.findall(text)]
     else:
         path, switch = conf.beside("job_container.conf"), "Shared=true"
-        lines = slurm_conf.read(path, root).settings if rooted.exists(root, path) else []
-        pairs = [pair for line in lines for pair in [(line.key.lower(), line.value), *line.options.items()]]
+        lines = slurm_conf.read_beside(conf, "job_container.conf", root)
+        pairs = [pair for line in lines for pair in line.pairs.items()]
     lists = [value for key, value in pairs if key in ("dirs", "path")] or [DEFAULT_DIRECTORIES]
     hidden = [each.strip().rstrip("/") for value in lists for each in value.split(",") if each.strip()]
     shared = any(key == "shared" and value.lower() in ("true", "yes", "up", "1") for key, value in pairs)

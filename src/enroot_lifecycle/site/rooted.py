@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from enroot_lifecycle.errors import BadInput, explain
@@ -70,6 +71,12 @@ def glob(root: Path, pattern: str) -> list[str]:
             if part.startswith(".") or not name.startswith(".")
         ]
     return found
+
+
+def drop_ins(root: Path, directories: Iterable[str]) -> list[str]:
+    """As systemd reads them: by name, and of two with one name only the later directory's."""
+    files = {os.path.basename(path): path for each in directories for path in glob(root, f"{each}/*.conf")}
+    return [files[name] for name in sorted(files)]
 
 
 def read_bytes(root: Path, path: str, limit: int = MAX_BYTES) -> bytes:

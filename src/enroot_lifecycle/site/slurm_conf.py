@@ -12,8 +12,6 @@ from enroot_lifecycle.site.includes import BYTE_ORDER_MARK, Includes, Setting
 from enroot_lifecycle.stack import slurmd
 from enroot_lifecycle.text import is_number, shorten
 
-__all__ = ["Setting", "SlurmConf", "locate", "read"]
-
 CONFIGLESS = "/run/slurm/conf/slurm.conf"
 DEFAULT = "/etc/slurm/slurm.conf"
 USUAL_PLACES = (
@@ -160,6 +158,11 @@ def read(path: str, root: Path) -> SlurmConf:
 
     read_file(path, "")
     return conf
+
+
+def read_beside(conf: SlurmConf, name: str, root: Path) -> list[Setting]:
+    """The lines of a file such as gres.conf, if the site has it."""
+    return read(conf.beside(name), root).settings if rooted.exists(root, conf.beside(name)) else []
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

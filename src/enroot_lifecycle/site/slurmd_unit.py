@@ -1,6 +1,5 @@
 """The PATH that slurmd's unit gives it, read as systemd reads it."""
 
-import posixpath
 import re
 import shlex
 from collections.abc import Iterator
@@ -47,13 +46,8 @@ def path_in(root: Path, environment_file: str) -> str | None:
 
 def _files(root: Path) -> list[str]:
     units = [path for each in DIRECTORIES for path in rooted.glob(root, f"{each}/slurmd.service")]
-    drop_ins = {
-        posixpath.basename(path): path
-        for name in ("service.d", "slurmd.service.d")
-        for each in reversed(DIRECTORIES)
-        for path in rooted.glob(root, f"{each}/{name}/*.conf")
-    }
-    return [*units[:1], *(drop_ins[name] for name in sorted(drop_ins))]
+    below = [f"{each}/{name}" for name in ("service.d", "slurmd.service.d") for each in reversed(DIRECTORIES)]
+    return [*units[:1], *rooted.drop_ins(root, below)]
 
 
 def _lines(root: Path, file: str, joint: str) -> Iterator[tuple[str, str]]:
