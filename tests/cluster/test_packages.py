@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import zipfile
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from harness.manual import section
 from harness.packages import HOME, LATER, PYTHON
 from harness.product import CHECKOUT, PUBLIC_WRAPPER, WRAPPER_DIRECTORY, finish_job, logged, start_job, toml
 from harness.registry import Registry
+from lab import installed
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 from lab.users import ANA
@@ -194,6 +196,28 @@ def test_a_step_on_an_overlay_outlives_an_upgrade_and_a_removal(node):
     lab.signal_service("n1")
     (lab.shared / "go").touch()
     assert (lab.wait(job), lab.output(job)) == ("COMPLETED", "/bin/busybox\nnext\n")
+
+
+@pytest.mark.pyxis
+@both
+def test_the_package_takes_over_from_the_released_one_under_a_running_job(node):
+    lab, named = node.lab, "srun --container-name=mine --container-writable --container-image=./image.sqsh"
+    node.sh(f"{ADD[node.kind]} {shutil.copy(packages.released(node.kind, '4e156c7'), lab.shared)}")
+    node.install(enroot={"wrapper": True})
+    lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{installed.PATH}")
+    lab.start_service("n1")
+    job = start_job(lab, f"{named} sh -c 'echo kept >/written'", REQUEST)
+
+    assert "the prolog and the epilog work on this node" in node.add(LATER)
+    assert node.sh("enroot-lifecycle render --check") == "no drift\n"
+    # With no systemd, the released service is still running.
+    assert node.service_version() == "0.2.0" and node.makes_containers()
+    assert node.output_of(f"{named} cat /written") == "kept\n"
+    lab.signal_service("n1")
+    lab.start_service("n1")
+    assert node.output_of(f"{named} cat /written") == "kept\n"
+    finish_job(lab, job)
+    assert not node.has(f"/var/lib/enroot/user-{ANA.uid}/pyxis_main_{job}")
 
 
 def test_an_upgrade_applies_no_edit_and_a_broken_one_changes_nothing(node):

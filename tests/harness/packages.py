@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.once import built_once
 from harness.product import CHECKOUT, SYSTEM_PYTHON
+from harness.release import checked_out
 
 HOME = "/usr/lib/enroot-lifecycle"
 PYTHON = f"{HOME}/venv/bin/python"
@@ -66,6 +67,10 @@ def _build(version, clone):
         subprocess.run(
             ["sed", "-i", f's/^version = .*/version = "{version}"/', clone / "pyproject.toml"], check=True
         )
+    _make(clone)
+
+
+def _make(clone):
     # A hardened umask must not reach the packages.
     result = subprocess.run(["make", "packages"], cwd=clone, capture_output=True, text=True, umask=0o077)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -75,6 +80,12 @@ def built(kind, version=None):
     """The package of this checkout, or of the same code under another version. Each is built once."""
     clone = built_once(f"packages-{version or 'current'}", partial(_build, version))
     [package] = clone.glob(f"dist/*.{kind}")
+    return package
+
+
+def released(kind, commit):
+    top = built_once(f"packages-{commit}", lambda top: _make(checked_out(commit, top)))
+    [package] = top.glob(f"tree/dist/*.{kind}")
     return package
 
 

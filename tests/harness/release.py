@@ -51,7 +51,7 @@ def checked_out(commit, top):
     git = ["git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT]
     if run(*git, "cat-file", "-e", f"{commit}^{{commit}}", check=False).returncode:
         pytest.skip(f"commit {commit} is not here: this is a shallow clone, or no clone")
-    run(*git, "archive", "--output", top / "tar", commit, "pyproject.toml", "src", "templates", "deploy")
+    run(*git, "archive", "--output", top / "tar", commit)
     (tree := top / "tree").mkdir()
     run("tar", "--extract", "--no-same-permissions", "--file", top / "tar", "--directory", tree)
     run(sys.executable, "-m", "compileall", "-q", tree / "src")

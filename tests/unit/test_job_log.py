@@ -36,10 +36,6 @@ def test_a_job_is_its_own_row_or_its_components_and_never_its_arrays_other_tasks
         ("/bin/sh /usr/libexec/x/enroot create --name pyxis_7.0 /a.sqsh", ("making", "pyxis_7.0", "/a.sqsh")),
         ("bash /usr/bin/enroot import --output /run/7.0.squashfs docker://a", ("fetching", "", "docker://a")),
         (
-            "python3 -I -m enroot_lifecycle importer --briefly -- get docker://a",
-            ("fetching", "", "docker://a"),
-        ),
-        (
             "python /bin/enroot-lifecycle ensure --label main ./a",
             ("making", "the container of `ensure`", "./a"),
         ),
@@ -47,7 +43,7 @@ def test_a_job_is_its_own_row_or_its_components_and_never_its_arrays_other_tasks
             "python -I -m enroot_lifecycle ensure --job=7 /a --name-id=6",
             ("making", "the container of `ensure`", "/a"),
         ),
-        ("python3 -I -m enroot_lifecycle.job.importer get docker://a", ("fetching", "", "docker://a")),
+        ("python3 -I -m enroot_lifecycle importer -- get docker://a", ("fetching", "", "docker://a")),
         ("srun enroot-lifecycle ensure ./a", None),
         ("bash /usr/bin/enroot start pyxis_7.0", None),
         ("", None),

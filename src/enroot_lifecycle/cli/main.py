@@ -16,7 +16,7 @@ COMMANDS = {
     **{name: name for name in ("doctor", "init", "install", "lint", "render", "serve", "uninstall")},
     **{name: name for name in ("images", "keep", "log", "once", "srun", "stage", "status", "sweep", "warm")},
     **dict.fromkeys(["ensure", "pull", "release"], "containers"),
-    **dict.fromkeys(["create", "importer", "ready"], "pyxis"),
+    **dict.fromkeys(["create", "ready"], "wrapper"),
     "manual": "render",
     "remove": "keep",
     "stage_task": "stage",

@@ -1,4 +1,4 @@
-"""The entry point that rendered hooks call. Its name and arguments stay as they are in every release."""
+"""The entry point that rendered hooks call."""
 
 from __future__ import annotations
 

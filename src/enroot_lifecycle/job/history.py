@@ -25,7 +25,7 @@ from enroot_lifecycle.state.node import Node
 Event = dict[str, Any]
 MAKING, FETCHING = "making", "fetching"
 PROCESS_SECONDS = 5
-PROGRAMS = ("enroot", "enroot-lifecycle", "enroot_lifecycle", "enroot_lifecycle.job.importer")
+PROGRAMS = ("enroot", "enroot-lifecycle", "enroot_lifecycle")
 
 
 class History:
@@ -146,7 +146,7 @@ def work_of(arguments: Sequence[str]) -> tuple[str, str, str] | None:
     match arguments[at + 1 :]:
         case ["create" | "load", "--name", name, image]:
             return MAKING, name, image
-        case ["import", *_, image] | ["importer", *_, "get", image] | ["get" | "pull", image]:
+        case ["import", *_, image] | ["importer", "--", "get", image] | ["pull", image]:
             return FETCHING, "", image
         case ["ensure", *words]:
             images = [w for before, w in zip(["", *words], words, strict=False) if _is_argument(before, w)]

@@ -1,7 +1,6 @@
 """The quick half of the enroot wrapper, which runs for every container step and so imports next to nothing.
 
-Its status tells the rendered script what to do next, and its output says why. Its name and arguments stay
-as they are in every release.
+Its status tells the rendered script what to do next, and its output says why.
 """
 
 import os

@@ -44,9 +44,8 @@ def files(root: Path, rendered: dict[str, Content]) -> dict[str, Content]:
     return {PATH: rendered[WRAPPER]} if WRAPPER in rendered and not obstacle(root) else {}
 
 
-def leaving(wrapper: Content) -> Content | None:
-    """It makes no more overlays, or a busy node would never be rid of them. None for release 0.2.0's."""
+def leaving(wrapper: Content) -> Content:
+    """It makes no more overlays, or a busy node would never be rid of them."""
     if LEAVING in wrapper.data:
         return wrapper
-    data, count = REAL_IS_FOUND.subn(lambda line: line[0] + LEAVING, wrapper.data, count=1)
-    return Content(data, wrapper.mode) if count else None
+    return Content(REAL_IS_FOUND.sub(lambda line: line[0] + LEAVING, wrapper.data, count=1), wrapper.mode)

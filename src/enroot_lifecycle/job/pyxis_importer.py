@@ -1,16 +1,12 @@
-"""Pyxis's importer=, backed by the image caches. The wrapper takes its images from here too.
-
-Every step on a registry image waits for it, so it is a program of its own, which loads no command line.
-Its name and arguments stay as they are in every release.
-"""
+"""Pyxis's importer=, backed by the image caches. The wrapper takes its images from here too."""
 
 import os
 import signal
 import sys
 import time
 from contextlib import suppress
+from typing import NoReturn
 
-from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
 from enroot_lifecycle.job.context import UserContext, current_job, leader_of
@@ -24,25 +20,27 @@ from enroot_lifecycle.text import is_number, printable
 FINAL = 3
 
 
-def main(action: str, uri: str = "", cluster: str = CLUSTER_FILE) -> int:
+def main(action: str, uri: str = "") -> NoReturn:
     # A cancelled job gets a moment before SIGKILL, in which an import can clear up after itself.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        _serve(action, uri, cluster)
+        _serve(action, uri)
     except (OSError, Failure) as error:
         failure = explain(error)
         print(printable(f"enroot-lifecycle: {failure.message}"), file=sys.stderr)
         if failure.hint:
             print(printable(f"hint: {failure.hint}"), file=sys.stderr)
-        return FINAL if isinstance(error, PassingFault) else 1
-    return 0
+        sys.exit(FINAL if isinstance(error, PassingFault) else 1)
+    sys.stdout.flush()
+    # The step need not wait for Python to take itself apart.
+    os._exit(0)
 
 
-def _serve(action: str, uri: str, cluster: str) -> None:
+def _serve(action: str, uri: str) -> None:
     job, end = leader_of(current_job()), os.environ.get("SLURM_JOB_END_TIME", "")
     # Pyxis shows an importer's messages only when it fails.
     said, began = list[str](), time.monotonic()
-    context = UserContext(cluster, said.append)
+    context = UserContext(tell=said.append)
     step = f"{os.uname().nodename} {job} {os.environ.get('SLURM_STEP_ID')}"
     lease = leases.for_job(job, int(end) - time.time() + 86400 if is_number(end) else 0)
     if action != "get":
@@ -57,10 +55,3 @@ def _serve(action: str, uri: str, cluster: str) -> None:
             # Elsewhere no epilog or sweep would take the note away.
             if context.managed and MountTable().is_local(context.data):
                 fallbacks.append_fetch(context.data, job, uri, file, how, seconds)
-
-
-if __name__ == "__main__":
-    status = main(*sys.argv[1:3])
-    sys.stdout.flush()
-    # The step need not wait for Python to take itself apart.
-    os._exit(status)

@@ -1,4 +1,4 @@
-"""What the rendered wrapper and importer call. Status 3 tells them that enroot would do no better."""
+"""The slow half of the enroot wrapper: what it calls where the service cannot do the work."""
 
 import json
 import os
@@ -12,10 +12,9 @@ from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache_layout import DENIED
 from enroot_lifecycle.images.image import opened
 from enroot_lifecycle.job import containers, wrapper
-from enroot_lifecycle.job import importer as importing
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext, current_job, leader_of
-from enroot_lifecycle.job.importer import FINAL
 from enroot_lifecycle.job.launch import ENSURE_VARIABLE
+from enroot_lifecycle.job.pyxis_importer import FINAL
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.stack import reference
@@ -25,32 +24,22 @@ from enroot_lifecycle.state.outcomes import REFUSED, Outcome
 
 
 @click.command(hidden=True)
-@click.argument("action", type=click.Choice(["get", "release"]))
-@click.argument("uri", default="")
-@click.option("--briefly", is_flag=True, expose_value=False, help="An earlier release's wrapper passes it.")
-@common.cluster_option
-def importer(action: str, uri: str, cluster: str) -> None:
-    """Pyxis's importer=, as the files of an earlier release call it."""
-    sys.exit(importing.main(action, uri, cluster))
-
-
-@click.command(hidden=True)
 @click.argument("enroot")
 @click.argument("name")
 @click.argument("image")
-@click.option("--caller", type=int, help="The process that ran the wrapper, if that is not our parent.")
-def create(enroot: str, name: str, image: str, caller: int | None) -> None:
+@click.option("--caller", type=int, default=os.getppid, help="The process that ran the wrapper.")
+def create(enroot: str, name: str, image: str, caller: int) -> None:
     """`enroot create`, atomic and single-flight. It needs no cluster file."""
     data = Enroot(enroot, os.environ).setup(Deadline(60)).data
     os.makedirs(data, 0o700, exist_ok=True)
-    way = client.clear_the_way(f"{data}/{name}", wrapper.may_share(name, caller or os.getppid()))
+    way = client.clear_the_way(f"{data}/{name}", wrapper.may_share(name, caller))
     if way == client.TAKEN:
         os.execv(enroot, [enroot, "create", "--name", name, image])
     made = False
     if way == client.FREE:
         with opened(image) as found:
             made = containers.unpack(found, data, name, Deadline(PATIENCE_SECONDS))
-    if caller and not made:
+    if not made:
         click.echo("found")
 
 
