@@ -143,9 +143,15 @@ def test_nodes_that_share_a_cache_are_sent_one_copy(lab, configured):
     assert stage(lab, lab.registry.push(new_tree(lab, "two"), "app:2"), "-N2") == ["n[1-2]: ready: unpacked"]
     assert lab.complaints.count(": imported") == 1 and "Sending" not in lab.complaints
     squash(lab.tree, lab.path(None, "/tmp/two.sqsh"))
-    [line] = stage(lab, "/tmp/two.sqsh", "-wn[1-2]")
+    claimed = f"ls -d {lab.shared}/cache-1500/*/*delivery-* >/dev/null 2>&1"
+    with_tool(lab, "prolog", f'[ "$SLURMD_NODENAME" = n1 ] || until {claimed}; do sleep 0.05; done')
+    n2_is_late = (
+        f'case "$*" in *stage-receive*) set -- --task-prolog={lab.shared}/faulty-prolog/prolog "$@"; esac'
+    )
+    path = with_tool(lab, "srun", f'{n2_is_late}; exec {shutil.which("srun")} "$@"')
+    [line] = stage(lab, "/tmp/two.sqsh", "-wn[1-2]", env=path)
     assert line.startswith(f"n[1-2]: ready: unpacked; use --container-image={lab.shared}/cache-1500/")
-    assert "Sending the image to n1 " in lab.complaints or "Sending the image to n2 " in lab.complaints
+    assert "Sending the image to n1 " in lab.complaints and "Sending the image to n2" not in lab.complaints
 
 
 def test_in_an_allocation_it_uses_that_jobs_nodes(lab):

@@ -2,6 +2,7 @@
 
 import difflib
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -244,22 +245,38 @@ def slow(served):
     waiting = f"until [ -e {lab.shared}/go ]; do sleep 0.05; done"
     script.write_text(f'#!/bin/sh\ncase "$*" in *-dest*) {waiting} ;; esac\nexec real-unsquashfs "$@"\n')
     script.chmod(0o755)
-    lab.unpacking = lambda: bool(lab.run(["pgrep", "-f", "unsquashfs.*-dest"], "n1", check=False).stdout)
+    lab.runs = lambda *words: bool(lab.run(["pgrep", "-f", *words], "n1", check=False).stdout)
+    lab.unpacking = partial(lab.runs, "unsquashfs.*-dest")
     return lab
 
 
-@pytest.mark.parametrize("mishap", [None, "restart", "down"])
-def test_the_prolog_hands_an_unpacking_over_and_the_first_step_waits(slow, mishap):
-    script = f"echo started; srun --container-name=main_$SLURM_JOB_ID:no_exec {WAY}"
+@pytest.mark.parametrize(
+    ("mishap", "way"),
+    [
+        (None, "overlay"),
+        ("restart before the step", "overlay"),
+        ("restart while the step waits", "tmpfs"),
+        ("down", "tmpfs"),
+    ],
+)
+def test_the_prolog_hands_an_unpacking_over_and_the_first_step_waits(slow, mishap, way):
+    script = "echo started; until [ -e step ]; do sleep 0.05; done\n"
+    script += f"srun --container-name=main_$SLURM_JOB_ID:no_exec {WAY}"
     job = slow.sbatch(script, "-wn1", "--comment=enroot:main=./image.sqsh")
     slow.until(lambda: slow.output(job) and slow.unpacking(), "the job to start during the unpacking")
-    if mishap:
+    if mishap in ("restart before the step", "down"):
         slow.signal_service("n1")
-    if mishap == "restart":
+    if mishap == "restart before the step":
+        slow.start_service("n1")
+    (slow.shared / "step").touch()
+    if mishap != "down":
+        slow.until(lambda: slow.runs(" wait$", "--uid", ANA.uid), "the step to wait for the service")
+    if mishap == "restart while the step waits":
+        slow.signal_service("n1")
+        slow.until(lambda: slow.unpacking("--uid", ANA.uid), "the step to unpack by itself")
         slow.start_service("n1")
     (slow.shared / "go").touch()
-    assert slow.wait(job) == "COMPLETED", slow.output(job)
-    assert slow.output(job).split() in (["started", "overlay"], ["started", "tmpfs" if mishap else "overlay"])
+    assert (slow.wait(job), slow.output(job).split()) == ("COMPLETED", ["started", way])
     slow.run(["enroot-lifecycle", "sweep"], "n1")
     assert leftovers(slow, "n1") == []
 

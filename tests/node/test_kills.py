@@ -25,25 +25,35 @@ def request_text(site, request):
 
 
 def killed_at_each_step(start):
-    """Yields a job id after each kill, a step later each time, until a run ends before its step."""
+    """Yields a job and the steps that its run took: one more each time, until a run ends by itself."""
     for steps in itertools.count(1):
         job = next(JOBS)
         traced = start(job)
-        if not all(traced.step() for _ in range(steps)):
+        *done, pending = [traced.step() for _ in range(steps)]
+        if pending is None:
             traced.close()
             assert steps > 10
-            yield job
+            yield job, list(filter(None, done))
             return
         traced.kill()
-        yield job
+        yield job, done
 
 
 def is_whole(site, job):
     return (site.data() / f"pyxis_main_{job}/etc/release").exists()
 
 
-def assert_whole_or_absent(site, job):
-    assert is_whole(site, job) or not list(site.disk.glob(f"data/*/pyxis_main_{job}"))
+def name_was_changed(site, job, steps):
+    """One step gives a container its name, and one takes it away."""
+    calls = ("os.symlink", "os.rename", "renameat2", "os.remove")
+    # Not the directory of that name inside the overlay.
+    spellings = (f"'pyxis_main_{job}'", f"'{site.data()}/pyxis_main_{job}'")
+    return any(name in step and step.startswith(calls, 2) for step in steps for name in spellings)
+
+
+def assert_container(site, job, is_there):
+    names = list(site.disk.glob(f"data/*/pyxis_main_{job}"))
+    assert (is_whole(site, job), len(names)) == (is_there, is_there)
 
 
 @pytest.mark.parametrize("then", ["prolog", "sweep"])
@@ -53,8 +63,8 @@ def test_a_killed_prolog(site, canary, request_text, then):
         run("rm", "-rf", site.disk / "data", site.state)
         return site.trace("prolog", job, comment=request_text)
 
-    for job in killed_at_each_step(start):
-        assert_whole_or_absent(site, job)
+    for job, steps in killed_at_each_step(start):
+        assert_container(site, job, is_there=name_was_changed(site, job, steps))
         if then == "prolog":
             site.call("prolog", job, comment=request_text)
             assert is_whole(site, job)
@@ -74,7 +84,7 @@ def test_a_killed_clean_up(site, slurm, canary, request_text, killed):
         site.container(f"pyxis_{job}.0")
         return site.trace("epilog", job) if killed == "epilog" else site.trace("sweep")
 
-    for job in killed_at_each_step(start):
-        assert_whole_or_absent(site, job)
+    for job, steps in killed_at_each_step(start):
+        assert_container(site, job, is_there=not name_was_changed(site, job, steps))
         site.call_sweep()
         assert (site.leftovers(), snapshot(site.data() / f"pyxis_main_{live}")) == untouched

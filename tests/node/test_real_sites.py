@@ -1,7 +1,6 @@
 """Modes, owners and mounts as sites have them: what the hooks do there, and what `doctor` says."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -240,8 +239,9 @@ def test_doctor_neither_follows_a_users_link_nor_tells_the_admin_to(site, look, 
     run("ln", "-s", roots, link := site.disk / "open/link", user=BEN)
     site.configure(paths={key: link})
     before = roots.stat()
-    with suppress(Skipped):
-        list(access.temp_whiteouts(look()))
+    if key == "temp":
+        with pytest.raises(Skipped, match="is a link that root does not follow"):
+            list(access.temp_whiteouts(look()))
     [finding] = access.user_directories(look())
     mend(finding)
     assert (roots.stat(), list(access.user_directories(look()))) == (before, [])

@@ -3,7 +3,7 @@
 import os
 import shutil
 import socket
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
@@ -254,8 +254,7 @@ def test_a_link_that_a_reboot_left_dangling_gives_way_to_the_new_image(site, ser
     service.settle()
     site.reboot()
     site.call("prolog", JOB)
-    with suppress(FileExistsError):
-        (site.data() / STEP).symlink_to(target)
+    (site.data() / STEP).symlink_to(target)
     service.wrapper(JOB, "create", "--name", STEP, other_image)
     assert release(site, STEP) == "two"
 
