@@ -85,3 +85,22 @@ def test_each_component_names_its_image_its_digest_and_the_time_of_the_import(cl
         cluster, "srun --container-name=a_$SLURM_JOB_ID true", "-wn2", f"--comment=enroot:a={image}"
     )
     assert f"digest: {found[2]['digest']}" in log(cluster, requested).stdout
+
+
+def test_a_job_is_named_as_slurm_shows_it(cluster):
+    request = "--comment=enroot:main=./image.sqsh"
+    array = cluster.sbatch("sleep 600", "--array=4,7", "-wn1", request)
+    het = start_job(cluster, "", "-wn2", ":", "-wn1", request)
+    state = cluster.path("n1", "/var/lib/enroot-lifecycle")
+    cluster.until(lambda: len(list(state.glob("users/*/*.requests"))) == 3, "the three containers")
+    own = dict(line.split() for line in cluster.run(["squeue", "-ho", "%i %A"]).stdout.splitlines())
+    assert own[f"{array}_4"] != str(array) == own[f"{array}_7"]
+    for shown in (f"{array}_4", f"{array}_7.batch", f"{het}+1", f"{het}+1.0", f"{array}.0"):
+        job = own.get(shown.partition(".")[0], str(array))
+        [made] = json.loads(log(cluster, shown, "--json", node="n1").stdout)["events"]
+        assert (shown, made["name"]) == (shown, f"main_{job}")
+    for shown in (f"{array}_4", f"{het}+1"):
+        command = ["enroot-lifecycle", "stage", cluster.image, f"--jobid={shown}"]
+        # It gets as far as that job's node, which has no service.
+        assert cluster.run(command, user=ANA, check=False).stdout.startswith("n1: failed: steps will unpack")
+    assert f"Slurm knows no job {array}_5" in log(cluster, f"{array}_5", status=1).stderr

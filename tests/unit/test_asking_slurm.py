@@ -12,8 +12,10 @@ from enroot_lifecycle.config.settings import Slurm
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.setup import machine
+from enroot_lifecycle.stack import job_ids
 from enroot_lifecycle.stack.slurm_tools import SlurmTools
 from enroot_lifecycle.stack.squeue import live_jobs
+from harness.node_image import run
 
 LIVE_JOBS = ["/slurm/bin/squeue", "-h", "-a", "--local", "-w", "n1", "-o", "%A %U"]
 ONE_JOB = ["squeue", "-h", "-a", "--local", "--states=all", "--jobs=7", "-o", "%A|%i|%U|%G|%T|%N|%P|%a|%q|%r"]
@@ -260,3 +262,24 @@ def test_a_failed_scontrol_is_not_a_slurm_with_no_hooks(
     slurm.register(show_config, **answer)
     with pytest.raises(Failure, match=cause):
         machine.running_conf(Slurm(bin_dir=str(tmp_path)), "/nowhere")
+
+
+# A job's id as Slurm shows it
+
+
+def test_a_task_that_the_controller_has_forgotten_is_found_in_the_accounting(slurm, tools):
+    slurm.register(["squeue", slurm.any()], **FORGOTTEN)
+    slurm.register(["sacct", "-n", "-P", "-X", "--jobs=7_4", slurm.any()], stdout="7|7_[5-9]\n11|7_4\n")
+    assert tools.own_id(job_ids.parse("7_4.batch")) == 11
+
+
+@pytest.mark.parametrize(
+    "typed", ["7_[1-4]", "7_", "7__4", "7+", "7,8", "-7", "0", "7.x", "", "\u0667", "1e3"]
+)
+@pytest.mark.parametrize(
+    "command",
+    ["log --job={}", "ensure ./a --job={}", "release --job={}", "srun --image=./a --jobid={}.0 -- true"],
+)
+def test_what_is_not_one_jobs_id_is_refused(command, typed):
+    result = run(*command.format(typed).split())
+    assert result.returncode == 2 and "is not the id of one job" in result.stderr

@@ -19,6 +19,8 @@ cluster_option = click.option(
     metavar="FILE",
     default=CLUSTER_FILE,
     show_default=True,
+    # Other options' callbacks read it.
+    is_eager=True,
     help="A cluster file, or a profile's name.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

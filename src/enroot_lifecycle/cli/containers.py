@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from enroot_lifecycle.cli import common, in_job
+from enroot_lifecycle.cli import common, in_job, slurm
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.job import containers, placement, reply
 from enroot_lifecycle.job.context import current_job
@@ -17,7 +17,7 @@ from enroot_lifecycle.text import is_number
 @click.command()
 @click.argument("image")
 @in_job.label_option
-@click.option("--job", type=click.IntRange(min=1), metavar="ID", help="The job, if it is not $SLURM_JOB_ID.")
+@click.option("--job", callback=slurm.job_id, metavar="ID", help="The job, if it is not $SLURM_JOB_ID.")
 @click.option("--name-id", type=click.IntRange(min=1), hidden=True)
 @common.cluster_option
 def ensure(image: str, label: str | None, job: int | None, name_id: int | None, cluster: str) -> None:
@@ -29,7 +29,7 @@ def ensure(image: str, label: str | None, job: int | None, name_id: int | None, 
 @click.command()
 @click.option("--local", is_flag=True, help="Only on this node, as when run by a step or with --job.")
 @click.option(
-    "--job", "jobs", type=click.IntRange(min=1), multiple=True, metavar="ID", help="Another job of yours."
+    "--job", "jobs", callback=slurm.job_ids_of, multiple=True, metavar="ID", help="Another job of yours."
 )
 @common.cluster_option
 def release(local: bool, jobs: tuple[int, ...], cluster: str) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.cli.slurm import with_own_job_id
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.job.context import UserContext
@@ -24,7 +25,11 @@ image_option = click.option(
     "--image", required=True, metavar="IMAGE", help="A .sqsh file or a registry reference."
 )
 step_argument = click.argument(
-    "srun_options", nargs=-1, type=click.UNPROCESSED, metavar="[SRUN OPTIONS] -- COMMAND"
+    "srun_options",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    callback=with_own_job_id,
+    metavar="[SRUN OPTIONS] -- COMMAND",
 )
 
 

@@ -1,24 +1,22 @@
 import os
 import time
-from contextlib import suppress
 
 import click
 
 from enroot_lifecycle.cli import job_log
 from enroot_lifecycle.cli.common import cluster_option, json_option, load_settings, print_json, say
 from enroot_lifecycle.cli.nodes import across_nodes
-from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
-from enroot_lifecycle.errors import BadInput, Failure
+from enroot_lifecycle.cli.slurm import is_login_node, job_id, settings_if_any, slurm_of
+from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.job import reply
 from enroot_lifecycle.job.history import History
-from enroot_lifecycle.stack.slurm_tools import SlurmTools
 from enroot_lifecycle.state import events
 from enroot_lifecycle.state.node import Node
 
 
 @click.command()
 @cluster_option
-@click.option("--job", type=click.IntRange(min=0), metavar="ID", help="Only this job's entries.")
+@click.option("--job", callback=job_id, metavar="ID", help="Only this job's entries.")
 @click.option(
     "--through-slurm/--local",
     "remote",
@@ -34,12 +32,9 @@ def log(cluster: str, job: int | None, remote: bool | None, leader: int | None, 
     if remote and job is None:
         raise BadInput("--through-slurm needs a job", "add --job ID")
     if job is not None and remote is not False and not reply.sent_by():
-        # A login node needs no cluster file.
-        has_none = cluster == CLUSTER_FILE and not os.path.lexists(cluster)
-        settings = Settings() if has_none else load_settings(cluster)
-        slurm = SlurmTools(settings.slurm.bin_dir, settings.slurm.conf, os.environ)
-        if remote or _is_login_node(settings, slurm):
-            return job_log.show(slurm, settings, cluster, job, as_json)
+        settings = settings_if_any(cluster)
+        if remote or is_login_node(settings):
+            return job_log.show(slurm_of(settings), settings, cluster, job, as_json)
     history = History(Node(load_settings(cluster), events.Journal("log"), create=False))
     jobs = [each for each in (job, leader) if each is not None]
     entries, under_way = history.events(jobs), history.under_way(jobs)
@@ -50,12 +45,3 @@ def log(cluster: str, job: int | None, remote: bool | None, leader: int | None, 
         say(f"{time.strftime('%F %T', time.localtime(entry['time']))} {events.describe(entry)}")
     if not (entries or under_way):
         say(f"no entries on {os.uname().nodename}; each node keeps its own log", err=True)
-
-
-def _is_login_node(settings: Settings, slurm: SlurmTools) -> bool:
-    """Where a prolog has run, Slurm is not asked."""
-    if "SLURMD_NODENAME" in os.environ or os.path.exists(f"{settings.paths.state}/node.json"):
-        return False
-    with suppress(OSError, Failure):
-        return not slurm.is_a_node()
-    return False

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import click
 
 from enroot_lifecycle.cli import common, in_job
+from enroot_lifecycle.cli.slurm import with_own_job_id
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.job import stage as staging
 from enroot_lifecycle.job import stage_nodes
@@ -18,7 +19,9 @@ from enroot_lifecycle.text import redact
 # click would find -h inside a word such as -whost1.
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("image")
-@click.argument("srun_options", nargs=-1, type=click.UNPROCESSED, metavar="[SRUN OPTIONS]")
+@click.argument(
+    "srun_options", nargs=-1, type=click.UNPROCESSED, callback=with_own_job_id, metavar="[SRUN OPTIONS]"
+)
 @common.json_option
 @common.cluster_option
 def stage(image: str, srun_options: tuple[str, ...], as_json: bool, cluster: str) -> None:

@@ -50,8 +50,6 @@ def components_of(srun_options: Sequence[str]) -> tuple[list[Component], int]:
             raise BadInput(f"{option.partition('=')[0]} is set by this command", "use --image and --label")
     options = split_options(srun_options)
     job, groups = options.placement.get("jobid"), options.placement.get("het-group")
-    if job is not None and not is_number(job):
-        raise BadInput(f"--jobid={job} is not a job's id", "give the number that `squeue -o %A` shows")
     leader = int(job or leader_of(current_job()))
     if groups is None:
         return [Component(leader, leader, None, options.placement_args)], leader

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.stack.job_ids import ShownId
 from enroot_lifecycle.text import is_number, shorten
 from enroot_lifecycle.value import Value
 
@@ -66,6 +67,11 @@ def allocations_in(table: str, job: int) -> list[Allocation]:
     return sorted((each for each in found if job in (each.job, each.leader)), key=lambda each: each.job)
 
 
+def _unknown(job: object, sacct: programs.Ran, hint: str) -> Failure:
+    cause = f"; sacct says: {sacct.last_words}" if sacct.status else ""
+    return Failure(f"Slurm knows no job {job}{cause}", hint)
+
+
 class SlurmTools:
     def __init__(self, bin_dir: str, conf: str, environment: Mapping[str, str]) -> None:
         self.bin_dir, self.conf = bin_dir, environment.get("SLURM_CONF") or conf
@@ -117,9 +123,22 @@ class SlurmTools:
         ran = self.run(["sacct", "-n", "-P", "-X", f"--jobs={job}", "-o", columns])
         if not ran.status and (found := allocations_in(ran.output, job)):
             return found
-        raise Failure(
-            f"Slurm knows no job {job}" + f"; sacct says: {ran.last_words}" * bool(ran.status),
-            "check the id; if the job is old, run this command on a node that it used",
+        raise _unknown(job, ran, "check the id; if the job is old, run this command on a node that it used")
+
+    def own_id(self, shown: ShownId) -> int:
+        """Of a task or a component: the id by which its hooks know it."""
+        for command in (
+            ["squeue", "-h", "-a", "--local", "--array", "--states=all", f"--jobs={shown}", "-o", "%A|%i"],
+            ["sacct", "-n", "-P", "-X", f"--jobs={shown}", "-o", "JobIDRaw,JobID"],
+        ):
+            ran = self.run(command)
+            if ran.status and command[0] == "squeue" and "Invalid job id" not in ran.complaints:
+                raise Failure(f"squeue failed: {ran.last_words}", HINT)
+            for own, _, name in (line.partition("|") for line in ran.output.split()):
+                if name == str(shown) and is_number(own):
+                    return int(own)
+        raise _unknown(
+            shown, ran, "check the id; if the job is old, give the number that was its $SLURM_JOB_ID"
         )
 
     def is_a_node(self) -> bool:
