@@ -1,10 +1,15 @@
 import os
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from enroot_lifecycle.doctor.facts import gather
+from enroot_lifecycle.linux.mounts import MountTable
 from harness import commands
 from harness.controller import Controller
+from harness.node_image import ENROOT, PLUGIN, PLUGSTACK, NodeImage
 from harness.site import PATH, Site, run, snapshot
 from lab import linux, sandbox
 from lab.images import busybox_tree, squash
@@ -56,6 +61,24 @@ def site(controller):
             if "internal error" in line
         ]
         assert not bugs
+
+
+@pytest.fixture
+def look(site, tmp_path):
+    """Gives the site as `doctor` would see it, if enroot.conf and plugstack.conf matched it."""
+    files = NodeImage(tmp_path / "image")
+
+    def facts(more_plugins=""):
+        paths = site.sections["paths"]
+        keys = [key for key in ("runtime", "cache", "data", "temp") if key in paths]
+        files.write(ENROOT, "".join(f"ENROOT_{key.upper()}_PATH {paths[key]}\n" for key in keys))
+        files.write(
+            PLUGSTACK, f"required {PLUGIN} runtime_path={site.settings.pyxis.runtime_path}\n{more_plugins}"
+        )
+        found = gather(files.root, str(site.cluster))
+        return replace(found, mounts=MountTable(), site=replace(found.site, root=Path("/")))
+
+    return facts
 
 
 @pytest.fixture

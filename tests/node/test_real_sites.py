@@ -1,42 +1,22 @@
 """Modes, owners and mounts as sites have them: what the hooks do there, and what `doctor` says."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from enroot_lifecycle.doctor import access, node
-from enroot_lifecycle.doctor.facts import Skipped, gather
+from enroot_lifecycle.doctor.facts import Skipped
 from enroot_lifecycle.doctor.slurm import jail
 from enroot_lifecycle.doctor.strategy import choose_strategy
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.setup import purge, trials
 from enroot_lifecycle.site import guard, site_hooks, slurm_conf
 from enroot_lifecycle.stack import slurmd
-from harness.node_image import ENROOT, PLUGIN, PLUGSTACK, NodeImage
 from harness.site import run
 from lab.users import ANA, BEN, CY
 
 STORE = ".enroot-lifecycle-store"
-
-
-@pytest.fixture
-def look(site, tmp_path):
-    """Gives the site as `doctor` would see it, if enroot.conf and plugstack.conf matched it."""
-    files = NodeImage(tmp_path / "image")
-
-    def facts(more_plugins=""):
-        paths = site.sections["paths"]
-        keys = [key for key in ("runtime", "cache", "data", "temp") if key in paths]
-        files.write(ENROOT, "".join(f"ENROOT_{key.upper()}_PATH {paths[key]}\n" for key in keys))
-        files.write(
-            PLUGSTACK, f"required {PLUGIN} runtime_path={site.settings.pyxis.runtime_path}\n{more_plugins}"
-        )
-        found = gather(files.root, str(site.cluster))
-        return replace(found, mounts=MountTable(), site=replace(found.site, root=Path("/")))
-
-    return facts
 
 
 def ids(findings):

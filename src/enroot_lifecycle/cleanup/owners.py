@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 
+from enroot_lifecycle.cleanup import caches
 from enroot_lifecycle.cleanup.observe import Observer, Owner
-from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home
 from enroot_lifecycle.errors import Failure, explain
-from enroot_lifecycle.images.cache_layout import cache_template
 from enroot_lifecycle.linux.account import NOGROUP, Account, look_up_all
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import NotLocal, open_directory
+from enroot_lifecycle.state.node import Node
 
 LOOKUP_SECONDS = 30
 
@@ -48,21 +48,23 @@ def _names(observer: Observer, path: str) -> list[str]:
         return []
 
 
-def templates_by_role(settings: Settings) -> dict[str, str]:
-    return {
-        "container": settings.paths.data,
-        "layer": settings.paths.cache,
-        "pulled": cache_template(settings),
-        "import": settings.pyxis.runtime_path + "/{uid}",
-        "temp": settings.paths.temp or "/tmp",
-    }
+def templates_with_roles(node: Node) -> list[tuple[str, str]]:
+    """The data path comes first."""
+    settings = node.settings
+    return [
+        ("container", settings.paths.data),
+        *caches.current(settings),
+        *caches.former(node.state, settings),
+        ("import", settings.pyxis.runtime_path + "/{uid}"),
+        ("temp", settings.paths.temp or "/tmp"),
+    ]
 
 
 def find_owners(observer: Observer, deadline: Deadline) -> tuple[list[Owner], set[int]]:
     """Every owner, and the uids among them that cannot be looked up."""
-    templates = templates_by_role(observer.node.settings)
-    places: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for role, template in templates.items():
+    templates = templates_with_roles(observer.node)
+    places: dict[int, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for role, template in templates:
         for path in [] if in_home(template) else _matching(observer, template):
             try:
                 owners = observer.listing(path, role)
@@ -71,7 +73,7 @@ def find_owners(observer: Observer, deadline: Deadline) -> tuple[list[Owner], se
                 continue
             for uid in owners:
                 if _pattern(template, str(uid)).fullmatch(path):
-                    places[uid][role].append(path)
+                    places[uid][role, template].append(path)
                 else:
                     observer.passed_over.append(f"{path} holds files of uid {uid}, but is not that user's")
 
@@ -82,15 +84,15 @@ def find_owners(observer: Observer, deadline: Deadline) -> tuple[list[Owner], se
     found = []
     for uid in uids:
         account = accounts.get(uid)
-        for role, template in templates.items():
+        for role, template in templates:
             if account and in_home(template) and account.home.startswith("/"):
-                places[uid][role] = [account.expand(template)]
+                places[uid][role, template] = [account.expand(template)]
             elif account and "{user}" in template:
                 own = _pattern(template.replace("{user}", account.name))
-                places[uid][role] = list(filter(own.fullmatch, places[uid][role]))
+                places[uid][role, template] = list(filter(own.fullmatch, places[uid][role, template]))
         account = account or Account(uid=uid, gid=NOGROUP)
         others = [
-            (path, role) for role, paths in places[uid].items() if role != "container" for path in paths
+            (path, role) for (role, _), paths in places[uid].items() if role != "container" for path in paths
         ]
-        found.append(Owner(account=account, data=places[uid]["container"], others=others))
+        found.append(Owner(account=account, data=places[uid][templates[0]], others=others))
     return found, set(uids) - set(accounts)

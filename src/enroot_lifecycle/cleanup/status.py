@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from enroot_lifecycle.cleanup.observe import Owner
-from enroot_lifecycle.cleanup.owners import templates_by_role
+from enroot_lifecycle.cleanup.owners import templates_with_roles
 from enroot_lifecycle.cleanup.planner import Disk, NodePlanner
 from enroot_lifecycle.config.template import fixed_part, in_home
 from enroot_lifecycle.linux.account import Account, current_account
@@ -38,9 +38,8 @@ class Status:
 
 
 def places_of(node: Node, account: Account) -> Owner:
-    places = {role: account.expand(template) for role, template in templates_by_role(node.settings).items()}
-    data = places.pop("container")
-    return Owner(account=account, data=[data], others=[(path, role) for role, path in places.items()])
+    (data, _), *others = [(account.expand(template), role) for role, template in templates_with_roles(node)]
+    return Owner(account=account, data=[data], others=others)
 
 
 def read_status(node: Node) -> Status:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from enroot_lifecycle.cleanup import act, settle, tend
+from enroot_lifecycle.cleanup import act, caches, settle, tend
 from enroot_lifecycle.cleanup.collector import Collector
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, note_key
@@ -236,6 +236,7 @@ class _Sweep:
             else:
                 node.state.drop_note(CONFIRMED)
         self._log()
+        caches.remember(node.state, node.settings)
         node.state.write_note("clock", **planner.clock)
         last_good = node.state.note("sweep").get("good") if report.error else time.time()
         node.state.write_note("sweep", time=time.time(), good=last_good)

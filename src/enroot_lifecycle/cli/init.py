@@ -7,7 +7,7 @@ import click
 
 from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.setup import slurmd_path
+from enroot_lifecycle.setup import shared, slurmd_path
 from enroot_lifecycle.setup.adopt import adopt
 from enroot_lifecycle.site import enroot_conf, slurm_conf
 from enroot_lifecycle.site.software import read_site
@@ -24,13 +24,32 @@ UNFINISHED = "This is not a cluster file, since `enroot-lifecycle init` failed."
     help="Read a node image that lies here.",
 )
 @click.option("--slurm-conf", "conf", metavar="FILE", help="slurm.conf, if it is in an unusual place.")
-def init(root: Path, conf: str | None) -> None:
+@click.option(
+    "--shared",
+    "directory",
+    metavar="DIR",
+    help="Put the image caches and the reports below this directory, which all nodes share, and make it.",
+)
+@click.option(
+    "--shared-owner",
+    "owner",
+    metavar="ACCOUNT",
+    help="Who owns that directory and fills the site's cache, where root is squashed.  [default: root]",
+)
+def init(root: Path, conf: str | None, directory: str | None, owner: str | None) -> None:
     """Print a cluster file that matches this site's enroot, Pyxis and Slurm.
 
     What it cannot adopt, it names on standard error and in the file.
     """
     try:
-        draft = adopt(read_site(root, _slurm_conf(root, conf), _slurmds_enroot(root)))
+        if directory == "" or (owner is not None and directory is None):
+            raise BadInput("no shared directory is named", "give --shared DIR")
+        place = shared.check(directory, owner or "root") if directory else None
+        draft = adopt(read_site(root, _slurm_conf(root, conf), _slurmds_enroot(root)), place)
+        if place and root == Path("/"):
+            shared.make(place)
+        elif place:
+            say(f"enroot-lifecycle: to make the shared directories, run `{place.command()}`", err=True)
     except Exception:
         # An empty file is a good cluster file, and with its defaults `install` would remove named containers.
         if not sys.stdout.isatty():

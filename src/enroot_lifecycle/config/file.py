@@ -80,6 +80,7 @@ KEYS: Mapping[str, Readers] = {
         "config": values.enroot_path,
         "state": values.our_directory,
         "store": values.our_directory,
+        "reports": values.our_directory,
     },
     "slurm": {"bin_dir": values.plain_path, "conf": values.plain_path},
     "pyxis": {
@@ -146,7 +147,7 @@ def _check_together(settings: Settings) -> None:
     if settings.cleanup.low_watermark > settings.cleanup.high_watermark:
         raise BadInput("cleanup.low_watermark: is above high_watermark", "set it a few points below")
     paths = settings.paths
-    for key, ours in (("state", paths.state), ("store", paths.store)):
+    for key, ours in (("state", paths.state), ("store", paths.store), ("reports", paths.reports)):
         for theirs in (paths.runtime, paths.cache, paths.data):
             if ours and (is_within(ours, theirs) or is_within(fixed_part(theirs), ours)):
                 raise BadInput(

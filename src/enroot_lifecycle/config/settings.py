@@ -31,6 +31,7 @@ class Paths(Value):
     config: str | None = None
     state: str = "/var/lib/enroot-lifecycle"
     store: str | None = None
+    reports: str | None = None
 
 
 class Slurm(Value):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enroot_lifecycle.doctor import access, enroot, hooks, node, pyxis, service, slurm
+from enroot_lifecycle.doctor import access, enroot, faster, hooks, node, pyxis, service, shared, slurm
 from enroot_lifecycle.doctor.facts import Facts, Skipped, gather
 from enroot_lifecycle.doctor.strategy import Strategy, choose_strategy
 from enroot_lifecycle.errors import Failure, explain
@@ -22,6 +22,7 @@ CHECKS = (
     *node.CHECKS,
     *access.CHECKS,
     *service.CHECKS,
+    *shared.CHECKS,
 )
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 STATUS_NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
@@ -37,6 +38,7 @@ class Report:
     containers: Strategy | None = None
     # Of --smoke: how its unchanged step got its container, the reason in the log, and what else passed.
     smoke: dict[str, str] | None = None
+    faster: str | None = None
 
     @property
     def status(self) -> int:
@@ -54,6 +56,8 @@ class Report:
             yield f"smoke: {self.smoke['ran']}"
             logged = f"; the log says: {self.smoke['reason']}" if self.smoke["reason"] else ""
             yield f"smoke: an unchanged step ran {SMOKE_ROOTS[self.smoke['way']]}{logged}"
+        if self.faster:
+            yield f"to go faster: {self.faster}"
 
     def summary(self, alone: bool = False) -> str:
         """One line. Nagios takes what follows a | for performance data."""
@@ -77,6 +81,7 @@ def judge(facts: Facts) -> Report:
             report.findings += check(facts)
     with _checking(report, "containers"):
         report.containers = choose_strategy(facts, report.findings)
+        report.faster = faster.advice(facts, report.containers, report.findings)
     return report
 
 
@@ -102,4 +107,6 @@ def examine(root: Path, cluster: str | None, seconds: float) -> Report:
 
     found = in_child(work, Deadline(seconds), "examining the node")
     findings, made = [Finding(**each) for each in found["findings"]], found["containers"]
-    return Report(findings, found["skipped"], found["errors"], made and Strategy(**made))
+    return Report(
+        findings, found["skipped"], found["errors"], made and Strategy(**made), faster=found["faster"]
+    )

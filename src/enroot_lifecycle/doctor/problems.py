@@ -185,6 +185,17 @@ PROBLEMS = {
         "the first use of an image waits for its unpacking",
         "put a current squashfuse_ll in /usr/local/bin or /usr/bin, and load the fuse module",
     ),
+    "cache-unusable": warning(
+        "every job imports its image again",
+        "let users make their directories there, and no one change another's",
+    ),
+    "cache-abandoned": warning(
+        "its images take space for ever", "delete the old caches, once no node's cluster file names them"
+    ),
+    "reports-unusable": warning(
+        "login nodes have no answers, and `keep --nodes` fails",
+        "make paths.reports a directory of mode 1777, as `init --shared` does",
+    ),
     "sweeper-not-scheduled": warning(
         "the containers of crashed jobs are never removed", "run `enroot-lifecycle install`"
     ),

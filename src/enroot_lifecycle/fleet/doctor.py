@@ -29,6 +29,8 @@ def read(found: Json) -> Report:
     report = Report(
         list(map(finding, found["findings"])), checks("skipped"), checks("errors"), smoke=found["smoke"]
     )
+    if faster := found.get("faster"):
+        report.faster = str(faster)
     if made := found["containers"]:
         report.containers = Strategy(**{field.name: made[field.name] for field in fields(Strategy)})
     # Whatever cannot be printed fails now, while it is still one node's fault.
@@ -68,11 +70,20 @@ def lines(reports: Mapping[str, Report]) -> Iterator[str]:
         if report.containers
     }
     others = {
-        node: [without_name(line, node) for line in replace(report, findings=[], containers=None).lines()]
+        node: [
+            without_name(line, node)
+            for line in replace(report, findings=[], containers=None, faster=None).lines()
+        ]
         for node, report in reports.items()
     }
     for text in (*folded(ways), *folded(others)):
         yield from text.split("\n")
+    # Each node has waited for a time of its own.
+    advice = nodes_by_fact(
+        {node: [FIGURE.sub("", each.faster)] for node, each in reports.items() if each.faster}
+    )
+    for nodes in sorted(advice.values(), key=len, reverse=True)[:1]:
+        yield f"{counted(nodes)}: to go faster: {reports[nodes[0]].faster}"
 
 
 def _findings(reports: Mapping[str, Report]) -> Iterator[str]:

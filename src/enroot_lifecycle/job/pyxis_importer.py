@@ -48,10 +48,20 @@ def _serve(action: str, uri: str) -> None:
     elif uri.startswith("dockerd://"):
         print(context.cache.get_once(uri, context.registry, lease.replace(holder=step, job=None)).path)
     else:
-        print(file := context.fetch(uri, lease, job))
-        how, seconds = "; ".join(said), time.monotonic() - began
-        Journal("importer").log(os.getuid(), job, "fetched", "an image", how, seconds)
-        with suppress(OSError, Failure):
-            # Elsewhere no epilog or sweep would take the note away.
-            if context.managed and MountTable().is_local(context.data):
-                fallbacks.append_fetch(context.data, job, uri, file, how, seconds)
+        try:
+            print(file := context.fetch(uri, lease, job))
+        except (OSError, Failure) as error:
+            # Pyxis hides this if enroot's own import, which comes next, succeeds.
+            why = "; hint: ".join(filter(None, [explain(error).message, explain(error).hint]))
+            _log(context, job, "refused", uri, "", f"the image cache did not serve it: {why}", began)
+            raise
+        _log(context, job, "fetched", uri, file, "; ".join(said), began)
+
+
+def _log(context: UserContext, job: int, action: str, uri: str, file: str, how: str, began: float) -> None:
+    seconds = time.monotonic() - began
+    Journal("importer").log(os.getuid(), job, action, "an image", how, seconds)
+    with suppress(OSError, Failure):
+        # Elsewhere no epilog or sweep would take the note away.
+        if context.managed and MountTable().is_local(context.data):
+            fallbacks.append_fetch(context.data, job, action, uri, file, how, seconds)

@@ -10,6 +10,7 @@ from enroot_lifecycle.config.settings import IMPORTER, Settings
 from enroot_lifecycle.config.spelling import require_own_directory, spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
+from enroot_lifecycle.setup.shared import Shared
 from enroot_lifecycle.setup.tree import GRACE_SECONDS
 from enroot_lifecycle.site import enroot_conf, plugstack, rooted, slurm_conf
 from enroot_lifecycle.site.software import Site, find_bin_dir
@@ -50,10 +51,13 @@ class Draft:
             self.refuse(place, f"{key}: {error.message}", error.hint)
 
 
-def adopt(site: Site) -> Draft:
+def adopt(site: Site, shared: Shared | None = None) -> Draft:
     draft = Draft()
     draft.comment("The cluster file of enroot-lifecycle, made by `init` from this site's own settings.")
-    for write in (_paths, _slurm, _pyxis, _enroot, _precreate, _cleanup):
+    _paths(site, draft)
+    if shared:
+        _shared(shared, draft)
+    for write in (_slurm, _pyxis, _enroot, _precreate, _cleanup):
         write(site, draft)
     file.parse(draft.text)
     return draft
@@ -84,6 +88,14 @@ def _paths(site: Site, draft: Draft) -> None:
     for ignored in conf.ignored:
         if ignored.setting.key in enroot_conf.PATH_KEYS.values():
             draft.refuse(ignored.setting.place, f"{ignored.setting.key}: {ignored.reason}", ignored.fix)
+
+
+def _shared(shared: Shared, draft: Draft) -> None:
+    draft.set("reports", shared.reports, "login nodes answer from what each sweep leaves here")
+    draft.section("images")
+    draft.set("cache", f"{shared.users}/$(id -u)", "one node imports a user's image for all")
+    draft.set("shared", shared.site, "`pull --shared` puts an image here for all users")
+    draft.set("shared_owner", shared.owner, "the account that fills it")
 
 
 def _slurm(site: Site, draft: Draft) -> None:

@@ -68,6 +68,14 @@ class State:
         directories = filter(None, [f"{self.path}/users", self.copies()])
         return list({int(name) for path in directories for name in files.names_in(path) if is_number(name)})
 
+    def latest_users(self, count: int) -> list[int]:
+        """Those whose jobs came or went last."""
+        times = {}
+        for uid in self.users():
+            with suppress(FileNotFoundError):
+                times[uid] = os.stat(self.user_directory(uid)).st_mtime
+        return sorted(times, key=lambda uid: -times[uid])[:count]
+
     def note(self, name: str) -> dict[str, Any]:
         content = files.read_json(f"{self.path}/{name}.json")
         return content if content.pop("format", None) == NOTE_FORMAT else {}

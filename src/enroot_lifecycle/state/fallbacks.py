@@ -23,6 +23,7 @@ MAX_BYTES = 32 << 10
 MAX_LINES = 200
 # In place of an id, for what an owner did outside a job's work. The next epilog or sweep takes that file.
 NO_JOB = 0
+STEPS_IMAGE = "the image of step"
 ACTIONS = ("made", "found", "fetched", "removed", "refused")
 
 
@@ -55,17 +56,17 @@ def with_digest(image: str, file: str) -> str:
     return reference.identity(image) + (f"@{digest}" if digest and not events.digest_in(image) else "")
 
 
-def append_fetch(data: str, job: int, image: str, file: str, how: str, seconds: float) -> None:
+def append_fetch(data: str, job: int, action: str, image: str, file: str, how: str, seconds: float) -> None:
     """Only the start of the file is read, so a job of many steps must not fill it with one line."""
     image = with_digest(image, file)
     if all((each.get("image"), each["reason"]) != (image, how) for each in read(data, os.geteuid(), job)):
-        name = f"the image of step {os.environ.get('SLURM_STEP_ID', 'batch')}"
-        append(data, job, "fetched", name, how, seconds, image)
+        name = f"{STEPS_IMAGE} {os.environ.get('SLURM_STEP_ID', 'batch')}"
+        append(data, job, action, name, how, seconds, image)
 
 
 def is_in_syslog(event: dict[str, Any]) -> bool:
     """The importer and `remove` also write there themselves."""
-    return event["action"] == "fetched" or event["job"] is None
+    return event["name"].startswith(STEPS_IMAGE) or event["job"] is None
 
 
 def read(data: str, uid: int, job: int) -> Iterator[dict[str, Any]]:

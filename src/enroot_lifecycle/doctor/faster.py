@@ -1,0 +1,76 @@
+"""The one change that would speed this site most."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from enroot_lifecycle import text
+from enroot_lifecycle.config.template import fixed_part, in_home
+from enroot_lifecycle.doctor.facts import Facts
+from enroot_lifecycle.doctor.strategy import OVERLAYS, Strategy
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.site import plugstack
+from enroot_lifecycle.site.finding import Finding
+from enroot_lifecycle.state import events
+from enroot_lifecycle.state.directory import State
+
+NOTHING = "no setting is left; `pull --shared` and `stage` make an image ready before its first job"
+# The latest of them stand for the site.
+MAX_USERS = 20
+
+
+def advice(facts: Facts, strategy: Strategy, findings: Sequence[Finding]) -> str:
+    share = "have steps share one unpacked copy of each image, which this prevents"
+    if strategy.way not in OVERLAYS:
+        return f"{share}: {strategy.why_not['store']}"
+    if strategy.steps not in OVERLAYS:
+        return f"{share}: {strategy.steps_reason}"
+    imports, first_uses = _waits(facts)
+    choices = [
+        *((imports, "imports", change) for change in _for_imports(facts, findings)),
+        *((first_uses, "first uses", change) for change in _for_first_uses(facts)),
+    ]
+    if not choices:
+        return NOTHING
+    seconds, what, change = max(choices, key=lambda choice: choice[0])
+    return f"{change} (jobs here have waited {text.duration(seconds)} for {what})" if seconds >= 1 else change
+
+
+def _for_imports(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
+    rules, pyxis = facts.settings.images, facts.site.plugstack.pyxis
+    for each in findings:
+        if each.id == "cache-unusable":
+            yield f"{each.fix}, since every job imports its image again [{each.id}]"
+    options = pyxis.entry.options if pyxis else {}
+    if not rules.cache or not _may_be_shared(facts, rules.cache):
+        yield "run `init --shared DIR` and install again: one node then imports an image for all"
+    if not rules.shared:
+        yield "set images.shared, and fill it with `pull --shared`: one import then serves all users"
+    can_import = pyxis and pyxis.version and pyxis.version >= plugstack.OPTIONS["importer"][1]
+    if can_import and not options.get("importer") and not facts.settings.pyxis.importer:
+        yield "set pyxis.importer = true: Pyxis then takes a cached image as it is"
+
+
+def _may_be_shared(facts: Facts, template: str) -> bool:
+    return in_home(template) or not (facts.mounts and facts.mounts.is_local(fixed_part(template)))
+
+
+def _for_first_uses(facts: Facts) -> Iterator[str]:
+    rules = facts.settings.precreate
+    if rules.first_use != "lazy":
+        if not (rules.trusted_image_dirs or rules.trusted_owners):
+            yield "set precreate.trusted_image_dirs: root's images there then need no unpacking"
+        yield 'set precreate.first_use = "lazy": an image then starts before it is unpacked'
+
+
+def _waits(facts: Facts) -> tuple[float, float]:
+    """The seconds spent on imports and on first uses, as far as the caller can read the log."""
+    try:
+        state = State(facts.settings.paths.state, create=False)
+        uids = [] if not facts.mounts else [os.geteuid()] if os.geteuid() else state.latest_users(MAX_USERS)
+        logged = [event for uid in uids for event in events.read(state, uid)]
+    except (OSError, Failure):
+        return 0, 0
+    return (
+        sum(event["seconds"] for event in logged if event["action"] == "fetched"),
+        sum(event["seconds"] for event in logged if event.get("unpacked")),
+    )
