@@ -3,10 +3,12 @@
 import os
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from enroot_lifecycle.config import file
+from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.doctor import faster, shared
 from enroot_lifecycle.doctor.strategy import Strategy
 from enroot_lifecycle.errors import Failure
@@ -125,11 +127,10 @@ def test_caches_that_the_admin_makes_are_judged_by_the_nodes_real_users(site, lo
 def test_a_step_whose_cache_cannot_be_made_says_so_in_the_jobs_log(site, product):
     site.configure(images={"cache": site.images / "$USER"})
     site.prolog(7)
-    code = (
-        f"from enroot_lifecycle.job.importer import main; exit(main('get', 'docker://a', '{site.cluster}'))"
-    )
-    with pytest.raises(AssertionError, match="cannot make the image cache"):
-        run(product / "python", "-c", code, user=ANA, env={"SLURM_JOB_ID": "7", "PATH": "/usr/bin"})
+    (default := Path(CLUSTER_FILE)).parent.mkdir(exist_ok=True)
+    default.write_text(site.cluster.read_text())
+    command = [product / "python", "-m", "enroot_lifecycle", "importer", "--", "get", "docker://a"]
+    assert run(*command, user=ANA, env={"SLURM_JOB_ID": "7", "PATH": "/usr/bin"}, check=False).returncode == 1
     site.epilog(7)
     assert "cannot make the image cache" in site.reasons("refused")
 
