@@ -286,3 +286,11 @@ def test_a_directory_with_too_many_names_holds_back_no_ended_jobs_overlay(site, 
     assert len(site.overlays()) == 1
     site.call_sweep(lambda _: {})
     assert (site.overlays(), len(site.names()), len(site.names(BEN))) == ([], 21, 21)
+
+
+def test_a_removal_succeeds_when_the_service_frees_the_name_under_it(site, service, container):
+    emptying = f"rm -rf {container}; while [ -e {container} ]; do sleep 0.01; done"
+    (look := site.bin / "mountpoint").write_text(f'#!/bin/sh\n/bin/mountpoint "$@" || exit\n{emptying}\n')
+    look.chmod(0o755)
+    service.wrapper(JOB, "remove", "-f", NAME, PATH=f"{site.bin}:/usr/bin:/bin")
+    assert not container.exists()

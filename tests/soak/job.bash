@@ -75,8 +75,11 @@ by_rm() { rm -rf "$path" || [ -z "$(ls -A "$path")" ]; }
 # Until `deleted`, the container may be in any state, on stock too.
 deleting() { touch "$ledger.deleting"; }
 deleted() { : >"$ledger" && rm "$ledger.deleting"; }
+# The service may free an emptied name at any moment, and enroot fails on a name that is free.
+is_free() { [ ! -e "$path" ] && [ ! -L "$path" ]; }
+free_the_name() { by_wrapper || is_free; }
 clear_up() {
-    if [ -e "$path" ] || [ -L "$path" ]; then try remove by_wrapper || return; fi
+    is_free || try remove free_the_name || return
     deleted
 }
 
