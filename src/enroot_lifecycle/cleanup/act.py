@@ -10,8 +10,9 @@ from enroot_lifecycle.cleanup.collector import Collector
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.cleanup.trash import delete_trash, inside
 from enroot_lifecycle.errors import Failure, explain
-from enroot_lifecycle.linux import children, mount_points, removal, syscalls
+from enroot_lifecycle.linux import children, files, mount_points, removal, syscalls
 from enroot_lifecycle.linux.account import Account
+from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy.facts import Decision, Holdings, Item
@@ -20,6 +21,9 @@ from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import KEPT
 
 NEW_MARK_SECONDS = 300
+
+# It lies on a shared file system, which may hang.
+PARTIAL_SECONDS = 5
 
 
 def carry_out(
@@ -85,6 +89,25 @@ def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadli
     except (OSError, Failure) as error:
         for index in list(waiting):
             log(index, explain(error).message, 0)
+    for event in (event for each in notes.values() for event in each):
+        if event["action"] == "failed" and fallbacks.PARTIAL in event:
+            _remove_partial(node, account, event["job"], event[fallbacks.PARTIAL], deadline)
+
+
+def _remove_partial(node: Node, account: Account, job: int | None, path: str, deadline: Deadline) -> None:
+    """The unfinished file of a killed save. The path is the user's word, so only their rights touch it."""
+
+    def remove() -> bool:
+        found = os.path.basename(path).startswith(files.PARTIAL) and os.path.lexists(path)
+        if found:
+            os.unlink(path)
+        return found
+
+    try:
+        if as_user(account, remove, deadline.within(PARTIAL_SECONDS), f"removing {path}"):
+            node.journal.log(account.uid, job, "removed", path, "a save that was killed left it")
+    except (OSError, Failure) as error:
+        node.log_failure(account.uid, job, path, explain(error).message)
 
 
 def _unmounted(node: Node, decision: Decision, deadline: Deadline) -> Decision | None:

@@ -1,12 +1,15 @@
 """A job's own containers and images."""
 
 import grp
+import os
 import sys
+from functools import partial
 
 import click
 
 from enroot_lifecycle.cli import common, in_job, slurm
 from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.images import output_file
 from enroot_lifecycle.job import containers, placement, reply
 from enroot_lifecycle.job.context import current_job
 from enroot_lifecycle.job.release import everywhere
@@ -51,19 +54,32 @@ def release(local: bool, jobs: tuple[int, ...], cluster: str) -> None:
 
 @click.command()
 @click.argument("image")
+@click.option(
+    "-o", "--output", metavar="FILE", help="Also write the image to FILE, unless that holds it already."
+)
 @click.option("--refresh", is_flag=True, help="Take only what the registry has now, and no earlier import.")
 @click.option("--shared", is_flag=True, help="Into the site's cache. For root and images.shared_owner.")
 @click.option(
     "--group", metavar="GROUP", help="With --shared: a private image, for this group alone to read."
 )
 @common.cluster_option
-def pull(image: str, refresh: bool, shared: bool, group: str | None, cluster: str) -> None:
+def pull(
+    image: str, output: str | None, refresh: bool, shared: bool, group: str | None, cluster: str
+) -> None:
     """Fetch IMAGE from its registry into your image cache, and print the file's path."""
     if reference.is_file(image):
         raise BadInput(f"{image} is a file, which needs no fetching", "name an image in a registry")
     if group is not None and not shared:
         raise BadInput("--group is for the site's cache", "add --shared")
+    if output is not None and shared:
+        raise BadInput("--output and --shared do not go together", "run `pull` once with each")
     context = in_job.user_context(cluster)
+    if output is not None:
+        cached_file = partial(context.image_file, image, job=None, refresh=refresh)
+        if not output_file.pull(image, output, context.registry, cached_file, refresh):
+            in_job.tell(f"{reference.parse(image)}: the file holds it already")
+        common.say(os.path.join(os.getcwd(), output.removeprefix("./")))
+        return
     if shared:
         common.say(context.share(image, None if group is None else _gid(group)))
         return

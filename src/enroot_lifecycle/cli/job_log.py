@@ -27,6 +27,7 @@ OUTCOMES = {
     "found": "already there",
     history.MAKING: "still being made",
     history.FETCHING: "still being fetched",
+    "saving": "still being saved",
 }
 
 
@@ -84,5 +85,5 @@ def _times(each: Sequence[Event]) -> str:
     if not any(seconds := sorted(event["seconds"] for event in each)):
         return ""
     spelled = (duration(s) if s >= 1 else f"{s:.2g}s" for s in (seconds[0], seconds[-1]))
-    word = "in" if each[0]["action"] in ("made", "fetched") else "after"
+    word = "in" if each[0]["action"] in ("made", "fetched", "saved") else "after"
     return f", {word} {' to '.join(dict.fromkeys(spelled))}"

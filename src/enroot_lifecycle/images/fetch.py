@@ -41,7 +41,7 @@ def cache_of(settings: Settings, account: Account) -> Cache:
 
 
 @contextmanager
-def _naming(image: str) -> Iterator[reference.Reference]:
+def naming(image: str) -> Iterator[reference.Reference]:
     wanted = reference.parse(image)
     try:
         yield wanted
@@ -60,14 +60,14 @@ def get(
     may_import: bool = True,
     refresh: bool = False,
 ) -> Cached:
-    with _naming(image) as wanted:
+    with naming(image) as wanted:
         return cache.get(wanted, registry, lease, job, may_import, refresh)
 
 
 def share(settings: Settings, registry: Registry, image: str, group: int | None) -> Cached:
     if os.getuid() == 0:
         registry = UnprivilegedRegistry(registry, limits_of(settings))
-    with _naming(image) as wanted:
+    with naming(image) as wanted:
         return SiteCache(settings.images).fill(wanted, registry, group)
 
 

@@ -146,7 +146,7 @@ def work_of(arguments: Sequence[str]) -> tuple[str, str, str] | None:
     match arguments[at + 1 :]:
         case ["create" | "load", "--name", name, image]:
             return MAKING, name, image
-        case ["import", *_, image] | ["importer", "--", "get", image] | ["pull", image]:
+        case ["import", *_, image] | ["importer", "--", "get", image] | ["pull", *_, image]:
             return FETCHING, "", image
         case ["ensure", *words]:
             images = [w for before, w in zip(["", *words], words, strict=False) if _is_argument(before, w)]
@@ -166,6 +166,7 @@ def containers_in(found: Sequence[Event]) -> list[Event]:
     return [
         event | ({"image": fetched[event["digest"]]} if event.get("digest") in fetched else {})
         for event in found
-        if event["action"] in ("made", "fetched", "refused", "failed", MAKING, FETCHING)
+        if event["action"]
+        in ("made", "fetched", "saved", "refused", "failed", MAKING, FETCHING, fallbacks.SAVING)
         or (event["action"] == "found" and str(event["name"]).removeprefix(pyxis.PREFIX) not in made)
     ]

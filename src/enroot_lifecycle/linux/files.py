@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # What we put beside other things. Globs and `enroot list` skip names that start with a dot.
 TEMPORARY, STAGING, TRASH = ".tmp.", ".enroot-lifecycle-staging.", ".enroot-lifecycle-trash."
+PARTIAL = ".enroot-lifecycle-partial."
 
 
 def let_read(target: int | str, uid: int, directory: bool = False) -> bool:

@@ -24,7 +24,10 @@ MAX_LINES = 200
 # In place of an id, for what an owner did outside a job's work. The next epilog or sweep takes that file.
 NO_JOB = 0
 STEPS_IMAGE = "the image of step"
-ACTIONS = ("made", "found", "fetched", "removed", "refused")
+SAVING = "saving"
+ACTIONS = ("made", "found", "fetched", "removed", "refused", SAVING, "saved", "failed")
+# No entry of the log: it gives the path of a save's unfinished file, where that needs a name.
+PARTIAL = "partial"
 
 
 def job_of(name: str) -> int | None:
@@ -81,10 +84,42 @@ def read(data: str, uid: int, job: int) -> Iterator[dict[str, Any]]:
             os.close(fd)
     except (OSError, Failure):
         return
-    for line in os.fsdecode(text).split("\n")[:MAX_LINES]:
+    lines = os.fsdecode(text).split("\n")
+    saves: dict[str, dict[str, Any]] = {}
+    for line in lines[:MAX_LINES]:
         with suppress(ValueError):
             action, way, name, seconds, image, reason = line.split("\t", 5)
-            if action in ACTIONS and 0 <= float(seconds) < 1e9:
-                more = {"strategy": way, "image": image, "digest": events.digest_in(image)}
+            if action == PARTIAL and way in saves:
+                saves[way][PARTIAL] = image
+            elif action in ACTIONS and 0 <= float(seconds) < 1e9:
+                # The lines of one save have the wrapper's pid in place of a way.
+                more = {"strategy": "" if is_number(way) else way, "image": image}
+                more["digest"] = events.digest_in(image)
+                if (begun := saves.pop(way, None)) and action == SAVING:
+                    yield _killed(begun)
+                elif begun and action == "failed":
+                    more[PARTIAL] = begun.get(PARTIAL, "")
                 entry = events.entry("job", uid, job or None, action, name, reason, float(seconds), **more)
-                yield entry | {"time": round(status.st_ctime, 3)}
+                entry["time"] = round(status.st_ctime, 3)
+                if action == SAVING:
+                    saves[way] = entry
+                else:
+                    yield entry
+    # The end of a save may lie in what was not read.
+    if len(lines) <= MAX_LINES and len(text) < MAX_BYTES:
+        yield from (entry if _runs(pid, uid) else _killed(entry) for pid, entry in saves.items())
+
+
+def _runs(pid: str, uid: int) -> bool:
+    try:
+        return is_number(pid) and os.stat(f"/proc/{pid}").st_uid == uid
+    except OSError:
+        return False
+
+
+def _killed(save: dict[str, Any]) -> dict[str, Any]:
+    return save | {
+        "action": "failed",
+        "reason": f"the save was killed before it ended: {save['reason']}",
+        "hint": "a job that is cancelled or out of time leaves a save only Slurm's KillWait",
+    }
