@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
+_KINDS: dict[str, type[Failure]] = {}
+
 
 class Failure(Exception):
     """Something could not be done. Commands exit 1."""
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[f"{cls.__module__}.{cls.__name__}"] = cls
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
+
+    def pack(self) -> list[str]:
+        """For another process, in which `unpack` gives it the same type."""
+        return [
+            self.message,
+            self.hint,
+            *(f"{kind.__module__}.{kind.__name__}" for kind in type(self).__mro__),
+        ]
+
+    @staticmethod
+    def unpack(message: str, hint: str, *kinds: str) -> Failure:
+        kind = next((_KINDS[name] for name in kinds if name in _KINDS), Failure)
+        Failure.__init__(failure := kind.__new__(kind), message, hint)
+        return failure
 
 
 class BadInput(Failure):

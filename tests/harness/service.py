@@ -23,8 +23,8 @@ PATIENCE_SECONDS = 60
 AS_SYSTEMD = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
 WITH_LIMITS = """
 from enroot_lifecycle.cli.main import main
-from enroot_lifecycle.provision import share
 from enroot_lifecycle.service import server, worker
+from enroot_lifecycle.store import share
 {}
 main()
 """

@@ -22,7 +22,7 @@ from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.setup import tree
 from enroot_lifecycle.stack.job import read_job
 from enroot_lifecycle.stack.squeue import live_jobs
-from enroot_lifecycle.state import events
+from enroot_lifecycle.state import events, locks
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import layout, unmounting
@@ -338,9 +338,9 @@ class Site:
 
     def is_syncing(self):
         """Whether an overlay's end, or a named container's entry, still waits for its disk."""
-        state, turns = State(str(self.state), create=False), range(unmounting.SYNCS_OF_A_USER)
-        uids = {0, *state.users()}
-        return any(state.is_locked(unmounting.sync_lock(uid, turn)) for uid in uids for turn in turns)
+        state = State(str(self.state), create=False)
+        pools = (locks.slots(f"{uid} syncing", unmounting.SYNCS_OF_A_USER) for uid in {0, *state.users()})
+        return any(state.is_locked(slot) for pool in pools for slot in pool)
 
     def wait_for_syncs(self):
         while self.is_syncing():

@@ -7,8 +7,7 @@ import sys
 
 import enroot_lifecycle.cli.sweep
 import enroot_lifecycle.provision.precreate
-import enroot_lifecycle.provision.room
-import enroot_lifecycle.store.build  # noqa: F401 (imported once, and not again in every child)
+import enroot_lifecycle.store.backends.store  # noqa: F401 (imported once, and not again in every child)
 from enroot_lifecycle.cli.main import main as command
 from enroot_lifecycle.config.file import load
 from enroot_lifecycle.hooks.main import main as hook
@@ -43,9 +42,9 @@ def run(address, arguments, environment):
             wait_for_leave((function, *details))
         return real(function, *details, **options)
 
-    def take_lock(lock, file, name, *rest, real=locks.Lock.__init__):
-        wait_for_leave(("take", name))
-        real(lock, file, name, *rest)
+    def take_lock(lock, file, names, *rest, real=locks.Lock.__init__):
+        wait_for_leave(("take", names[0]))
+        real(lock, file, names, *rest)
 
     os.setsid()
     # A copy of another traced run's connection would keep that run waiting.

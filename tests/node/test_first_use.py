@@ -20,8 +20,9 @@ from enroot_lifecycle.images import modes
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.state.directory import State
+from enroot_lifecycle.store import slots
+from enroot_lifecycle.store.idmap import BUILDER
 from enroot_lifecycle.store.layout import MOUNTS
-from enroot_lifecycle.store.views import BUILDER
 from harness import squashfuse
 from harness.service import Service, until
 from harness.site import PATH, run
@@ -104,7 +105,7 @@ def test_the_modes_are_those_that_enroot_gives(site, way, tree):
     tree.chmod(0o2575)
     image = squash(tree, site.images / "x.sqsh")
     for job in (1, 2):
-        with lock(site, f"unpacking {ANA.uid} idle"):
+        with lock(site, slots.idle_slot(ANA.uid)):
             site.prolog(job, comment=f"enroot:main={image}")
     site.enroot("create", "--name", "stock", image)
     assert strategies(site) == [way] * 2
@@ -129,10 +130,10 @@ def test_a_survey_that_no_longer_fits_the_image_changes_nothing_outside(tmp_path
     (top / "file").symlink_to(outside)
     (top / "directory").symlink_to(tmp_path)
     monkeypatch.chdir(top)
-    modes.fix(modes.Survey(wrong={"": ["file"]}))
+    modes.apply(modes.Fixes(wrong={"": ["file"]}))
     for wrong in ({"/directory": ["outside"]}, {"/..": ["outside"]}, {"": ["../outside"]}):
         with pytest.raises((OSError, Failure)):
-            modes.fix(modes.Survey(wrong=wrong))
+            modes.apply(modes.Fixes(wrong=wrong))
     assert stat.S_IMODE(outside.stat().st_mode) == 0
 
 
@@ -181,7 +182,7 @@ def test_an_image_is_listed_only_once(site, way, tree, programs):
 
 @pytest.mark.parametrize("way", ["trusted"], indirect=True)
 def test_a_trusted_image_with_many_modes_to_correct_moves_to_the_store(site, way, tree, monkeypatch):
-    monkeypatch.setattr("enroot_lifecycle.provision.mounted.MANY_MODES", 2)
+    monkeypatch.setattr("enroot_lifecycle.store.backends.trusted.MANY_MODES", 2)
     run("chmod", "-R", "a+w", tree / "etc")
     image = squash(tree, site.images / "x.sqsh")
     for job in (1, 2):
@@ -194,7 +195,7 @@ def test_a_trusted_image_with_many_modes_to_correct_moves_to_the_store(site, way
 
 @pytest.mark.parametrize("way", BOTH_WAYS, indirect=True)
 def test_no_mount_of_the_image_stays_in_the_nodes_table(site, way, image):
-    with lock(site, f"unpacking {ANA.uid} idle"):
+    with lock(site, slots.idle_slot(ANA.uid)):
         for job in (1, 2):
             site.prolog(job, comment=f"enroot:main={image}")
     assert strategies(site) == [way] * 2
@@ -205,7 +206,7 @@ def test_no_mount_of_the_image_stays_in_the_nodes_table(site, way, image):
 @pytest.mark.lazy
 def test_a_reader_is_joined_after_its_first_container_has_gone(site, way, image):
     site.prolog(9)
-    with lock(site, f"unpacking {ANA.uid} idle"):
+    with lock(site, slots.idle_slot(ANA.uid)):
         for job in (1, 2):
             site.prolog(job, comment=f"enroot:main={image}")
         [reader] = readers()
@@ -232,7 +233,7 @@ def test_one_reader_without_privilege_serves_a_users_containers_and_goes_with_th
     os.chown(image, ANA.uid, ANA.gid)
     image.chmod(mode)
     site.prolog(9)
-    with lock(site, f"unpacking {ANA.uid} idle"):
+    with lock(site, slots.idle_slot(ANA.uid)):
         for job in (1, 2):
             site.prolog(job, comment=f"enroot:main={image}")
     [reader] = readers()
@@ -274,7 +275,7 @@ def test_a_stopped_or_dead_reader_hangs_no_hook_and_no_sweep(site, slurm, way, i
     reader.send_signal(mishap)
     until(lambda: not readers() or reader.status() == psutil.STATUS_STOPPED, "the signal")
     site.configure(sweep={"metrics_file": site.root / "metrics"})
-    with lock(site, f"unpacking {ANA.uid} idle"):
+    with lock(site, slots.idle_slot(ANA.uid)):
         site.prolog(9001, comment=f"enroot:main={image}")
     assert (site.data() / "pyxis_main_9001/etc/release").read_text() == "one\n"
     assert f"pyxis_main_{live}" in site.cli("status", "--json").stdout
@@ -305,7 +306,7 @@ def test_without_a_suitable_squashfuse_the_image_is_unpacked(
     if program:
         (programs / "squashfuse_ll").symlink_to(program)
     else:
-        monkeypatch.setattr("enroot_lifecycle.store.lazy.PROGRAM", "squashfuse_absent")
+        monkeypatch.setattr("enroot_lifecycle.store.fuse.PROGRAM", "squashfuse_absent")
     site.call("prolog", 1, comment=f"enroot:main={image}")
     assert strategies(site) == ["store"] and why in site.reasons("made")
     site.epilog(1)
@@ -361,7 +362,7 @@ def released_prolog(site, way):
 def test_the_reader_and_mounts_of_the_last_release_go_with_their_jobs(site, image, released_prolog):
     comment = f"enroot:main={image}"
     site.state.mkdir()
-    with lock(site, f"unpacking {ANA.uid} idle"):
+    with lock(site, slots.idle_slot(ANA.uid)):
         for job in (1, 2):
             run(released_prolog, env=site.environment(job, comment=comment))
             as_enroot_starts(site.data() / f"pyxis_main_{job}", "true")

@@ -9,12 +9,12 @@ from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy.facts import NAME
-from enroot_lifecycle.provision import flatten
-from enroot_lifecycle.provision.container import Order, provide
+from enroot_lifecycle.provision import driver, flatten
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store.source import opened_as
+from enroot_lifecycle.store.backend import Order
+from enroot_lifecycle.store.keys import opened_as
 from harness.site import run, snapshot
 from lab.users import ANA, BEN
 
@@ -32,7 +32,7 @@ def container(site, image):
     account, [record] = Account(uid=ANA.uid, gid=ANA.gid, name=ANA.name), records.read(node.state, ANA.uid)
     order = Order(account=account, record=record, name=path.name, owner=NAME)
     with opened_as(account, str(image), Deadline(60)) as opened:
-        provide(node, order, opened, lambda _: None, Deadline(60))
+        driver.make(node, order, opened, lambda _: None, Deadline(60), "step")
     # No epilog: `uninstall` has removed the hooks, so the record stays live.
     shell(path, WRITES)
     os.setxattr(path / "a", "user.note", b"kept")

@@ -10,10 +10,10 @@ from enroot_lifecycle.cleanup import disk_watch
 from enroot_lifecycle.images.room import NoRoom
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.space import Amount
-from enroot_lifecycle.provision.room import Room
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store.claims import SpaceClaim
 from harness.payloads import random_image
 from harness.service import Service, until
 from harness.site import run
@@ -136,8 +136,8 @@ def test_of_two_unpackings_that_fill_the_disk_the_later_gives_up_and_the_earlier
     site, disk, monkeypatch
 ):
     node = Node(site.settings, Journal("service"))
-    with Room(node, ANA.uid, "earlier", str(disk), Deadline(60)) as earlier, ExitStack() as going:
-        later = going.enter_context(Room(node, BEN.uid, "later", str(disk), Deadline(60)))
+    with SpaceClaim(node, ANA.uid, "earlier", str(disk), Deadline(60)) as earlier, ExitStack() as going:
+        later = going.enter_context(SpaceClaim(node, BEN.uid, "later", str(disk), Deadline(60)))
         run("fallocate", "-l", "41M", disk / "theirs")
         going.callback((disk / "theirs").unlink)
         with pytest.raises(NoRoom, match="later would fill the disk"):

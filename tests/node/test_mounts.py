@@ -11,7 +11,7 @@ import pytest
 from enroot_lifecycle.linux import children, projects
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.stack.binds import Binds
-from enroot_lifecycle.store import views
+from enroot_lifecycle.store import idmap
 from harness.service import Service
 from harness.site import run, snapshot
 from lab.images import squash
@@ -245,4 +245,4 @@ def test_a_user_with_a_file_system_of_their_own_keeps_to_its_limit(site, image):
 
 def test_the_builders_id_is_in_none_of_systemds_ranges():
     ranges = [range(65536), range(524288, 1879048192), range(2147352576, 2147418112), range(2**31, 2**32)]
-    assert not any(views.BUILDER.uid in each or views.BUILDER.gid in each for each in ranges)
+    assert not any(idmap.BUILDER.uid in each or idmap.BUILDER.gid in each for each in ranges)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from enroot_lifecycle.linux.account import Account
-from enroot_lifecycle.store import views
+from enroot_lifecycle.store import idmap
 from harness.site import run, snapshot
 from lab.images import busybox_tree, squash
 from lab.users import ANA, BEN
@@ -126,7 +126,7 @@ def test_an_image_that_only_a_supplementary_group_can_read(site, image, strategy
     os.chown(image, 5, 0)
     image.chmod(0o040)
     run("mount", "--bind", site.images, site.images)
-    views.mount(str(site.images), str(site.images), Account(uid=0, gid=0), Account(uid=9, gid=700))
+    idmap.mount(str(site.images), str(site.images), Account(uid=0, gid=0), Account(uid=9, gid=700))
     with pytest.raises(PermissionError):
         image.read_bytes()
     site.configure(precreate={"strategy": strategy})

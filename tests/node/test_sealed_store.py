@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from enroot_lifecycle.linux import syscalls
-from enroot_lifecycle.store import seal
-from enroot_lifecycle.store.views import BUILDER
+from enroot_lifecycle.store import integrity
+from enroot_lifecycle.store.idmap import BUILDER
 from harness.site import run, snapshot
 from lab import linux
 from lab.images import squash
@@ -164,7 +164,7 @@ def test_a_use_checks_a_bounded_part_of_a_large_entry_and_a_sweep_all_of_it(site
     site.cli("warm", squash(site.root / "tree", site.images / "large"))
     [entry], looks, lstat = entries(site), [], os.lstat
     monkeypatch.setattr(os, "lstat", lambda *path, **where: looks.append(path) or lstat(*path, **where))
-    assert seal.is_whole(str(entry), thorough=False) and len(looks) < 600
+    assert integrity.is_whole(str(entry), thorough=False) and len(looks) < 600
     (entry / "private/tree/.container/59/directory-2999/file").unlink()
     assert [removed["reason"] for removed in site.sweep()["removed"]] == ["it has lost files"]
 

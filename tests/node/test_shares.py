@@ -8,8 +8,8 @@ import pytest
 
 from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.provision import share, turns
 from enroot_lifecycle.state.directory import State
+from enroot_lifecycle.store import share, slots
 from harness.payloads import random_image
 from harness.service import Service
 from harness.site import run
@@ -117,8 +117,8 @@ def test_pressure_takes_from_who_is_over_their_share_and_nothing_in_vain(
 def take_turns(held, site, uids):
     state = State(str(site.state))
     for uid in uids:
-        for number in range(turns.OF_A_USER):
-            held.enter_context(turns.turn(state, uid, str(number), Deadline(0)))
+        for number in range(slots.OF_A_USER):
+            held.enter_context(slots.take(state, uid, str(number), Deadline(0)))
     return state
 
 
@@ -126,7 +126,7 @@ def take_turns(held, site, uids):
 @pytest.mark.parametrize("bound", ["user", "node"])
 def test_every_unpacking_and_import_outside_a_job_waits_for_a_turn(site, image, work, bound):
     site.configure(precreate={"strategy": "auto" if work == "import" else work, "timeout": "3s"})
-    others = range(2000, 2000 + turns.OF_THE_NODE // turns.OF_A_USER)
+    others = range(2000, 2000 + slots.OF_THE_NODE // slots.OF_A_USER)
     with ExitStack() as held:
         take_turns(held, site, [ANA.uid] if bound == "user" else others)
         site.call("prolog", 1, ANA, f"enroot:main={'localhost/none' if work == 'import' else image}")
@@ -141,11 +141,11 @@ def test_every_unpacking_and_import_outside_a_job_waits_for_a_turn(site, image, 
 
 def test_requests_for_one_thing_hold_one_turn_between_them(site):
     with ExitStack() as held:
-        held.enter_context(turns.turn(state := State(str(site.state)), ANA.uid, "one", Deadline(0)))
+        held.enter_context(slots.take(state := State(str(site.state)), ANA.uid, "one", Deadline(0)))
         with pytest.raises(TimedOut):
-            held.enter_context(turns.turn(state, ANA.uid, "one", Deadline(0)))
-        for number in range(turns.OF_A_USER - 1):
-            held.enter_context(turns.turn(state, ANA.uid, str(number), Deadline(0)))
+            held.enter_context(slots.take(state, ANA.uid, "one", Deadline(0)))
+        for number in range(slots.OF_A_USER - 1):
+            held.enter_context(slots.take(state, ANA.uid, str(number), Deadline(0)))
 
 
 def test_a_warm_container_needs_no_turn(site, image):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from enroot_lifecycle.linux.mounts import MountTable
-from enroot_lifecycle.store.views import BUILDER
+from enroot_lifecycle.store.idmap import BUILDER
 from harness.site import age, run, snapshot
 from lab.images import squash
 from lab.users import ANA, BEN, CY

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from enroot_lifecycle.config.settings import Cleanup, Pyxis, Settings, StoreSection
 from enroot_lifecycle.linux.files import TEMPORARY
 from enroot_lifecycle.linux.space import Amount, Space
-from enroot_lifecycle.policy import entries, ownership, space
+from enroot_lifecycle.policy import collect, ownership, space
 from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Decision, Holdings, Item, Record, Run, Situation
 from enroot_lifecycle.policy.plan import debris, plan
 
@@ -337,13 +337,22 @@ def test_debris(name, age, busy, goes):
 
 
 def judge(found, overlays=(), at_work=(), situation=SWEEP, settings=None):
-    return entries.judge(found, overlays, at_work, settings or rules(), situation)
+    return collect.mark_entries(found, overlays, at_work, settings or rules(), situation)
 
 
-@pytest.mark.parametrize(("pin", "left"), [("key-1", ["key-2", "keys-1"]), ("key", ["keys-1"])])
-def test_an_overlay_holds_its_own_copy_and_one_of_version_1_every_copy(pin, left):
+def over_budget(decisions, budget):
+    """What goes for the budget alone."""
+    due = [decision for decision in decisions if decision.remove]
+    return [d for d in collect.victims(decisions, budget, "it") if d.item not in (each.item for each in due)]
+
+
+def trim_cache(found, budget, now):
+    return list(collect.victims(collect.mark_cached(found, now), budget, "it"))
+
+
+def test_an_overlay_holds_its_own_copy():
     found = [entry(name, {ANA: NOW - DAY}, broken="damaged") for name in ("key-1", "key-2", "keys-1")]
-    assert going(judge(found, [overlay("overlay", image=pin)])) == left
+    assert going(judge(found, [overlay("overlay", image="key-1")])) == ["key-2", "keys-1"]
 
 
 def test_an_entry_in_ram_lasts_as_long_as_a_job_of_one_of_its_users_or_else_a_budget():
@@ -360,14 +369,14 @@ def test_a_deleted_account_takes_only_the_entries_that_nobody_else_has_used():
 def test_over_the_budget_the_user_who_holds_the_most_loses_their_oldest():
     found = [entry(f"ben{n}-1", {BEN: 1 + n}, 3) for n in range(2)]
     found += [entry(f"ana{n}-1", {ANA: 10 + n}, 3) for n in range(4)]
-    assert going(entries.over_budget(list(map(spare, found)), 10)) == ["ana0-1", "ana1-1", "ben0-1"]
+    assert going(over_budget(list(map(spare, found)), 10)) == ["ana0-1", "ana1-1", "ben0-1"]
 
 
 def test_what_is_in_use_fills_a_share_first_and_so_does_a_newcomer():
     idle, used = spare(entry("idle-1", {ANA: 2}, 5)), spare(entry("used-1", {ANA: 1}, 5)).keep("in use")
-    assert [d.share for d in entries.with_shares([idle, used], 5)] == [False, True]
-    assert [d.share for d in entries.with_shares([idle], 5)] == [True]
-    assert [d.share for d in entries.with_shares([idle], 5, entry("", {ANA: 3}, 1))] == [False]
+    assert [not d.past_share for d in collect.with_shares([idle, used], 5)] == [False, True]
+    assert [not d.past_share for d in collect.with_shares([idle], 5)] == [True]
+    assert [not d.past_share for d in collect.with_shares([idle], 5, entry("", {ANA: 3}, 1))] == [False]
 
 
 @pytest.mark.parametrize(
@@ -408,9 +417,9 @@ def test_trimming_a_cache_spares_what_is_leased_and_what_another_node_may_be_mak
         ),
     ]
     abandoned = ["pin 14", "staging 1", "trash 1"]
-    assert going(space.trim_cache(found, 12, NOW)) == abandoned
-    assert going(space.trim_cache(found, 11, NOW)) == [*abandoned, "older"]
-    assert going(space.trim_cache(found, 0, NOW)) == [*abandoned, "older", "newer"]
+    assert going(trim_cache(found, 12, NOW)) == abandoned
+    assert going(trim_cache(found, 11, NOW)) == [*abandoned, "older"]
+    assert going(trim_cache(found, 0, NOW)) == [*abandoned, "older", "newer"]
 
 
 def test_room_is_not_made_from_an_overlay_that_a_second_link_still_leads_to():
@@ -705,9 +714,9 @@ def test_a_sweep_takes_nothing_young_but_trash(dice):
 def test_no_entry_goes_that_is_busy_or_under_an_overlay_or_on_a_disabled_node(dice, disabled):
     overlays, situation = some_overlays(dice), some_situation(dice).replace(disabled=disabled)
     judged = judge(some_entries(dice), overlays, dice.sample(USERS, 1), situation, some_settings(dice))
-    for each in [*at_worst(judged), *(decision.item for decision in entries.over_budget(judged, 0))]:
+    for each in [*at_worst(judged), *(decision.item for decision in over_budget(judged, 0))]:
         assert not (each.busy or disabled)
-        assert not [o for o in overlays if each.image == o.image or each.image.startswith(f"{o.image}-")]
+        assert not [o for o in overlays if each.image == o.image]
 
 
 @any_facts
@@ -715,7 +724,7 @@ def test_no_entry_goes_that_is_busy_or_under_an_overlay_or_on_a_disabled_node(di
 def test_the_budget_takes_nothing_within_a_share_and_no_more_than_it_must(dice, budget):
     judged = judge(some_entries(dice), some_overlays(dice), USERS, HOOK)
     staying = [decision for decision in judged if not decision.remove]
-    chosen = [decision.item for decision in entries.over_budget(judged, budget)]
+    chosen = [decision.item for decision in over_budget(judged, budget)]
     users = {uid for decision in staying for uid in decision.item.users}
 
     def is_within_a_share(each):
@@ -741,7 +750,7 @@ def test_the_budget_takes_nothing_within_a_share_and_no_more_than_it_must(dice, 
 @given(nodes, st.integers(0, 30))
 def test_a_trimmed_cache_fits_unless_it_is_leased_and_keeps_its_latest_images(dice, budget):
     found = [item(str(age), "pulled", used=NOW - age, **some_facts(dice)) for age in dice.sample(range(8), 8)]
-    gone = [decision.item for decision in space.trim_cache(found, budget, NOW)]
+    gone = [decision.item for decision in trim_cache(found, budget, NOW)]
     left = [each for each in found if each not in gone]
     total = sum(each.size for each in left)
     assert total <= budget or all(each.busy for each in left)
@@ -781,4 +790,4 @@ def test_an_entry_is_freed_only_with_all_that_stand_on_it():
 def test_who_is_over_their_share_loses_first_and_others_only_if_that_ends_the_pressure(need, going):
     found = [*named_on("bens", "b-1", BEN), *named_on("anas", "a-1", used=2)]
     found += [pinned("a-1", 11), pinned("b-1", 9)]
-    assert relief(found, need, 5, entries.over_share(found, 20)) == going
+    assert relief(found, need, 5, collect.over_share(found, 20)) == going

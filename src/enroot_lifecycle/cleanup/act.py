@@ -6,9 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from enroot_lifecycle.cleanup.collector import Collector
 from enroot_lifecycle.cleanup.observe import Observer, Owner
-from enroot_lifecycle.cleanup.trash import delete_trash, inside
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux import children, files, mount_points, removal, syscalls
 from enroot_lifecycle.linux.account import Account
@@ -19,6 +17,8 @@ from enroot_lifecycle.policy.facts import Decision, Holdings, Item
 from enroot_lifecycle.state import fallbacks, tallies
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import KEPT
+from enroot_lifecycle.store.collector import Collector
+from enroot_lifecycle.store.trash import delete_trash, inside
 
 NEW_MARK_SECONDS = 300
 

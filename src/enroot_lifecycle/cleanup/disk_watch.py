@@ -11,15 +11,14 @@ import time
 
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.linux import children, files
+from enroot_lifecycle.linux import children
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.policy.facts import key_of
-from enroot_lifecycle.state import records
+from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store.layout import IMAGE, Store
+from enroot_lifecycle.store.layout import Store
 
-LOCK = "disk watch"
+LOCK = locks.task("disk watch")
 EVICTION_SECONDS = 600
 REVIEW_SECONDS = 2
 
@@ -46,9 +45,7 @@ def _is_needed(node: Node, stores: list[Store]) -> bool:
 
 
 def _has_idle_entries(store: Store) -> bool:
-    names = [name.removeprefix(IMAGE) for name in files.names_in(store.images) if name.startswith(IMAGE)]
-    pins = store.pins() if names else set()
-    return any(pins.isdisjoint([name, key_of(name)]) for name in names)
+    return bool(names := store.entry_names()) and not store.pins().issuperset(names)
 
 
 def _run(node: Node) -> None:
@@ -74,9 +71,9 @@ def _watch(node: Node, stores: list[Store], until: Deadline) -> None:
     """A look is one statfs(2) for each disk. The less is free, the sooner the next one comes."""
     from contextlib import suppress
 
-    from enroot_lifecycle.cleanup.pressure import give_way
     from enroot_lifecycle.linux.space import Amount, space_at
     from enroot_lifecycle.policy import space
+    from enroot_lifecycle.store.collector import Collector
 
     while until.left():
         pause = space.LONGEST_PAUSE
@@ -86,7 +83,7 @@ def _watch(node: Node, stores: list[Store], until: Deadline) -> None:
                 continue
             with suppress(OSError, Failure):
                 fresh = Node(node.settings, node.journal, create=False)
-                if give_way(fresh, store, Deadline(EVICTION_SECONDS)):
+                if Collector(fresh, store).collect(Deadline(EVICTION_SECONDS)):
                     pause = space.SHORTEST_PAUSE
                 node.journal.save_counts()
         time.sleep(pause)

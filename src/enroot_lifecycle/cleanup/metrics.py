@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from enroot_lifecycle.cleanup.identity import release
 from enroot_lifecycle.cleanup.sweep import Report
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.state.tallies import BOUNDS, STEP, WAYS
+from enroot_lifecycle.state.tallies import BOUNDS, STEP
+from enroot_lifecycle.store import backends
 
 KINDS = ("container", "overlay", "image", "layer", "pulled", "import", "staging", "trash", "other")
-RESULTS = ("trusted", "lazy", "store", "extract", "found", "refused")
+RESULTS = (*backends.NAMES, "extract", "found", "refused")
+WAYS = (*backends.NAMES, "extract", STEP)
 
 
 # What follows the family's name, the labels, and the value.

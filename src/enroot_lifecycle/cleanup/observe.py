@@ -18,7 +18,7 @@ from enroot_lifecycle.linux.paths import NO_FOLLOW, Cursor, NotLocal, open_direc
 from enroot_lifecycle.policy.facts import NAME, Holdings, Item, Tie
 from enroot_lifecycle.policy.plan import UNPACKING
 from enroot_lifecycle.stack import pyxis
-from enroot_lifecycle.state import events, fallbacks, records
+from enroot_lifecycle.state import events, fallbacks, locks, records
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import ENSURED, KEPT
 from enroot_lifecycle.store.layout import MOUNTS, Store, overlay_behind
@@ -85,7 +85,7 @@ class Observer:
         uid, state = owner.account.uid, self.node.state
         # Records first: a record is dropped only if nothing of its job is seen after it was read.
         found = [
-            record.replace(preparing=state.is_locked(records.prolog_lock(record.run.job)))
+            record.replace(preparing=state.is_locked(locks.job(record.run.job)))
             for record in records.read(state, uid)
         ]
         data = [*owner.data, *(record.data for record in found if record.data and record.before is not None)]

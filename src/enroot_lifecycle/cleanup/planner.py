@@ -14,8 +14,7 @@ from enroot_lifecycle.linux.mounts import IN_RAM
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.linux.processes import Usage
 from enroot_lifecycle.linux.space import Amount, Space, measure, space_at
-from enroot_lifecycle.policy import entries as entry_policy
-from enroot_lifecycle.policy import space
+from enroot_lifecycle.policy import collect, space
 from enroot_lifecycle.policy.facts import Decision, Item, Situation
 from enroot_lifecycle.policy.plan import Plan, plan
 from enroot_lifecycle.stack.stepd import stepping_jobs
@@ -123,22 +122,17 @@ class NodePlanner:
 
         staying = [d.item for d in decisions.values() if d.item.kind == "overlay" and not d.remove]
         at_work = {uid for uid, planned in plans.items() if planned.live}
-        add(entry_policy.judge(self.entries, staying + self._other_overlays, at_work, settings, situation))
+        add(collect.mark_entries(self.entries, staying + self._other_overlays, at_work, settings, situation))
         shortfalls: dict[str, Amount] = {}
         # One user's share of a budget or a disk cannot be judged without the others'.
         for device, disk in self.disks.items() if self.whole else ():
             here = [decision for decision in decisions.values() if decision.item.device == device]
-            images, budget = (
-                [d for d in here if d.item.kind == "image"],
-                entry_policy.budget_of(settings, disk.space.capacity),
-            )
-            add(entry_policy.with_shares(images, budget))
-            add(entry_policy.over_budget(images, budget))
+            images = [d for d in here if d.item.kind == "image"]
+            add(collect.with_shares(images, budget := collect.budget_of(settings, disk.space.capacity)))
+            add(collect.victims(images, budget, "the store"))
             layers_budget = in_bytes(settings.cleanup.layers_budget, disk.space.capacity)
             add(
-                space.over_budget(
-                    [d for d in here if d.item.kind == "layer"], layers_budget, "the layer cache"
-                )
+                collect.victims([d for d in here if d.item.kind == "layer"], layers_budget, "the layer cache")
             )
             if need := space.excess(disk.space, settings.cleanup):
                 # An overlay and its container's name may lie on different disks, and go only together.
@@ -172,7 +166,7 @@ class NodePlanner:
         rules = self.node.settings.cleanup
         reason = f"{disk.point} is over {rules.high_watermark:.0%} full{'' if need.size else ' in inodes'}"
         bearable = need.minus(space.excess(disk.space, rules.replace(low_watermark=rules.high_watermark)))
-        over_share = entry_policy.over_share(decisions, budget)
+        over_share = collect.over_share(decisions, budget)
         return space.make_room(decisions, need, reason, amount_of, bearable, over_share)
 
     def size_of(self, item: Item, inodes: bool = False) -> int:
@@ -188,7 +182,9 @@ class NodePlanner:
             if item.size is None and (item.path, inodes) not in self._measured:
                 self._measured[item.path, inodes] = 0
                 if item.path not in self.observer.mounts.visible:
-                    wanted[item.directory][item.name + "/private/upper" * (item.kind == "overlay")] = item
+                    wanted[item.directory][
+                        f"{item.name}/private/upper" if item.kind == "overlay" else item.name
+                    ] = item
         for directory, named in wanted.items():
             for name, amount in measure(directory, list(named), self.deadline, inodes).items():
                 self._measured[named[name].path, inodes] = amount

@@ -9,7 +9,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import Decision, Holdings, Situation
 from enroot_lifecycle.policy.plan import Plan, plan
-from enroot_lifecycle.state import records
+from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.node import Node
 
 TYPE_CHECKING = False
@@ -89,7 +89,7 @@ def finish(observer: Observer, owner: Owner, planned: Plan, deadline: Deadline) 
     # An entry in RAM outlasts its last step's overlay, but not that step's job.
     stores = [store for store in observer.stores if unpinned or (store.in_ram and store.is_used_by(uid))]
     if stores or any(decision.remove for decision in planned.decisions):
-        from enroot_lifecycle.cleanup import collector
+        from enroot_lifecycle.store.collector import Collector
         from enroot_lifecycle.store.entries import note_end_of_use
 
         for store in stores:
@@ -97,7 +97,7 @@ def finish(observer: Observer, owner: Owner, planned: Plan, deadline: Deadline) 
                 note_end_of_use(store, overlay)
         _empty_trash(node, owner, deadline)
         for store in stores:
-            collector.Collector(node, store).trim(deadline)
+            Collector(node, store).collect(deadline)
 
 
 def _empty_trash(node: Node, owner: Owner, deadline: Deadline) -> None:
@@ -108,7 +108,7 @@ def _empty_trash(node: Node, owner: Owner, deadline: Deadline) -> None:
     with suppress(TimedOut):
         while trash := {i.path for i in Observer(node).holdings(owner).items if i.kind == "trash"} - seen:
             seen |= trash
-            with node.state.lock(f"trash {owner.account.uid}", Deadline(0)):
+            with node.state.lock(locks.task(f"trash {owner.account.uid}"), Deadline(0)):
                 act.empty_trash(Observer(node), owner, deadline)
             if not deadline.left():
                 return

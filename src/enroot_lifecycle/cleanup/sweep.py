@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from enroot_lifecycle.cleanup import act, caches, settle, tend
-from enroot_lifecycle.cleanup.collector import Collector
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, note_key
 from enroot_lifecycle.cleanup.status import Entry, measured
@@ -19,9 +18,11 @@ from enroot_lifecycle.linux.space import Amount
 from enroot_lifecycle.policy import space
 from enroot_lifecycle.policy.facts import Decision, Item, Record
 from enroot_lifecycle.policy.plan import debris as judge_debris
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import CONFIRMED
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store import cover, seal, stranded, unmounting
+from enroot_lifecycle.store import cover, integrity, legacy, stranded, unmounting
+from enroot_lifecycle.store.collector import Collector
 from enroot_lifecycle.store.entries import make_durable
 
 SQUEUE_SECONDS = 60
@@ -51,7 +52,7 @@ def sweep(node: Node, ask_slurm: Ask, dry_run: bool = False, uid: int | None = N
     if dry_run:
         return _Sweep(node, ask_slurm, dry_run, uid).run()
     try:
-        lock = node.state.lock("sweep", Deadline(0))
+        lock = node.state.lock(locks.task("sweep"), Deadline(0))
     except TimedOut:
         return Report(dry_run, skipped=True)
     with lock:
@@ -64,6 +65,8 @@ def _tend_all(node: Node, only: int | None) -> None:
     if os.geteuid():
         return
     stores, deadline = Observer(node).stores, Deadline(node.settings.sweep.timeout / 4)
+    for store in [] if is_disabled() else stores:
+        legacy.convert_entries(node, store, deadline)
     for uid in sorted({uid for store in stores for uid in store.users() if only in (None, uid)}):
         with suppress(TimedOut):
             tend.tend(node, uid, deadline.within(USER_SECONDS))
@@ -211,7 +214,7 @@ class _Sweep:
         node, report, planner = self.node, self.report, self.planner
         for decision in report.kept:
             if decision.item.lossy:
-                seal.condemn(decision.item.path)
+                integrity.condemn(decision.item.path)
             elif decision.item.kind == "image":
                 self._sync(decision.item)
         for disk in list(planner.disks.values()):
@@ -243,7 +246,7 @@ class _Sweep:
 
     def _sync(self, entry: Item) -> None:
         try:
-            in_child(lambda: make_durable(entry), self.deadline, "syncing the store")
+            in_child(lambda: make_durable(entry.path), self.deadline, "syncing the store")
         except Failure as error:
             self.report.warnings.append(error.message)
 

@@ -14,17 +14,17 @@ from contextlib import suppress
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.config.template import is_within
 from enroot_lifecycle.errors import Failure, explain
-from enroot_lifecycle.linux import files, programs, syscalls
+from enroot_lifecycle.linux import files, syscalls
 from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy.facts import NAME, Item, Tie
 from enroot_lifecycle.stack.binds import Binds
-from enroot_lifecycle.state import records
+from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import cover, earlier, entries, job_namespaces, named, overlay
-from enroot_lifecycle.store.layout import FORMAT, TOP, Store, is_finished, overlay_lock, root_of
+from enroot_lifecycle.store import cover, entries, job_namespaces, legacy, named, overlay
+from enroot_lifecycle.store.layout import FORMAT, Store, is_finished, root_of
 
 
 def tend(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
@@ -42,7 +42,7 @@ def tend(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
         items = observer.holdings(Owner(account=account, data=data)).items
         binds = Binds(node.settings.enroot.program, observer.mounts)
         for item in (each for each in items if each.kind == "overlay" and each.owner == NAME):
-            if item.foreign or not is_finished(item.path) or node.state.is_locked(overlay_lock(item.path)):
+            if item.foreign or not is_finished(item.path) or node.state.is_locked(locks.overlay(item.path)):
                 continue
             names = [
                 each for each in items if each.target == item.target and each.kind in ("container", "other")
@@ -103,7 +103,7 @@ class _Tender:
         if self.overlay.target != self.root and not (
             self.live and self.overlay.target in self.mounts.visible
         ):
-            for point in earlier.mount_points(self.overlay.path):
+            for point in legacy.mount_points(self.overlay.path):
                 overlay.remove_point(point, syscalls.MNT_DETACH)
 
     def _update_record(self, **facts: object) -> None:
@@ -124,21 +124,20 @@ class _Tender:
             syscalls.mount(old, self.root, "bind", syscalls.MS_BIND)
         else:
             self._require_whole(entry)
-            overlay.mount_on_tree(path, f"{entry}/private/tree", self.account)
+            overlay.mount_on_trees(path, [entries.tree_of(entry)], self.account)
         overlay.open_up(path)
         job_namespaces.show(self.node, self.account.uid, self.root)
 
     def _require_whole(self, path: str) -> None:
-        entry = entries.describe(self.store, path, thorough=not cover.has_shielded(self.store, path))
+        entry = entries.describe(self.store, path, thorough=not cover.is_checked(self.store, path))
         if entry.broken == entries.TORN:
             raise Failure(f"its image may have empty files: {entries.TORN}")
         if entry.lossy:
             # A restore or a relabelling also changes the times that show a loss.
-            tree = f"{path}/private/tree/{TOP}"
-            if len(programs.run(["find", tree, "-printf", "."], self.deadline).output) < (entry.inodes or 0):
+            if entries.count_files(path, self.deadline) < (entry.inodes or 0):
                 raise Failure("files have been deleted from its image's copy in the store")
         elif not entry.broken:
-            cover.note_whole(self.store, path)
+            cover.note_checked(self.store, path)
 
     def _where_it_is(self, item: Item) -> Item:
         """A kill may have come straight after `_put_under`."""

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 
 from enroot_lifecycle.cleanup import act, settle
 from enroot_lifecycle.cleanup.observe import Observer, Owner
-from enroot_lifecycle.cleanup.trash import delete_trash, inside
 from enroot_lifecycle.errors import BadInput, Failure, explain
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
@@ -21,6 +20,7 @@ from enroot_lifecycle.stack.stepd import stepping_jobs
 from enroot_lifecycle.state import fallbacks
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import KEPT
+from enroot_lifecycle.store.trash import delete_trash, inside
 from enroot_lifecycle.text import shorten
 
 SECONDS = 60

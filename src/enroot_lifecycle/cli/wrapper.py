@@ -10,7 +10,7 @@ from enroot_lifecycle.cli import common, in_job
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache_layout import DENIED
-from enroot_lifecycle.images.image import opened
+from enroot_lifecycle.images.file import opened
 from enroot_lifecycle.job import containers, wrapper
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext, current_job, leader_of
 from enroot_lifecycle.job.launch import ENSURE_VARIABLE

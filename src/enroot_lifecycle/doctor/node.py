@@ -20,7 +20,7 @@ from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors
 from enroot_lifecycle.site import plugstack, rooted
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import store_places
-from enroot_lifecycle.store import lazy, stranded
+from enroot_lifecycle.store import fuse, stranded
 
 SMALL_BYTES = 4 << 30
 MEASURE_SECONDS = 5
@@ -147,7 +147,7 @@ def lazy_reader(facts: Facts) -> Findings:
         return
     facts.live()
     try:
-        lazy.require_suitable(Deadline(MEASURE_SECONDS))
+        fuse.require_suitable(Deadline(MEASURE_SECONDS))
         os.close(os.open("/dev/fuse", os.O_RDWR))
     except (OSError, Failure) as error:
         yield finding("lazy-unavailable", facts.cluster_path or "", explain(error).message)

@@ -13,10 +13,9 @@ from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.clock import Deadline, uptime_us
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.stack.job import Job
-from enroot_lifecycle.state import records
+from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store.layout import mending_lock
 
 # The renames get their own time, so that a short budget for deleting cannot leave a name behind.
 RENAME_SECONDS = 20
@@ -32,7 +31,7 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     over = ownership.end_job(observer.holdings(owner), job.id, scope, node.boot, uptime_us())
     settle.save_ended(node, over, job.id)
     # That work stops with the job, and holds a container until it has.
-    with suppress(TimedOut), node.state.lock(mending_lock(job.id), deadline.within(2)):
+    with suppress(TimedOut), node.state.lock(locks.job(job.id), deadline.within(2)):
         pass
     with node.state.lock_user(owner.account.uid, deadline):
         observer = Observer(node)

@@ -198,7 +198,7 @@ class _Prolog:
             files.write(outcomes.pending_sign(node.state, record), b"")
             with client.Call("prepare", record.run.job, record.uid) as call:
                 while call.hear() is None:
-                    if not self.making_deadline.left():
+                    if self.making_deadline.is_over():
                         raise client.Unserved("the service took longer than precreate.timeout")
         except (OSError, client.Unserved) as why:
             self.journal.log(

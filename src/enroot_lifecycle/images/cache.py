@@ -18,12 +18,16 @@ from enroot_lifecycle.images.site_cache import Cached as Cached
 from enroot_lifecycle.images.site_cache import SiteCache
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.removal import clear
-from enroot_lifecycle.policy.space import PIN_SECONDS
+from enroot_lifecycle.policy.collect import PIN_SECONDS
 from enroot_lifecycle.stack.enroot import PassingFault
 from enroot_lifecycle.stack.reference import Reference
 from enroot_lifecycle.text import digest, duration
 
 PRIVATE, TEAMS = 0o700, 0o2770
+
+
+class NotCached(Failure):
+    """And the caller may not import it."""
 
 
 def _short(text: str) -> str:
@@ -285,7 +289,7 @@ class _Search:
         if cached := self._take(key := key.removeprefix(IN_SITE)):
             return cached
         if not self.may_import:
-            raise Failure("it is not in the cache, and the prolog may not import", "run `pull` first")
+            raise NotCached("it is not in the cache, and the prolog may not import", "run `pull` first")
         uri, source = self.reference.uri(digest_in(key)), str(self.reference)
         return self._own(key, self.shelf.add(key, uri, source, self.registry, self.lease, patient))
 

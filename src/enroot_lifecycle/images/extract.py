@@ -6,7 +6,7 @@ import os
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import squashfs
-from enroot_lifecycle.images.image import Image
+from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.images.room import AskForRoom
 from enroot_lifecycle.linux import files, removal, staging, syscalls
 from enroot_lifecycle.linux.clock import Deadline
@@ -21,7 +21,7 @@ def staging_name(uid: int, name: str) -> str:
 
 
 def extract(
-    image: Image,
+    image: ImageFile,
     contents: squashfs.Contents,
     name: str,
     cpus: int,

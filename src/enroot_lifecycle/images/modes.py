@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import squashfs
-from enroot_lifecycle.images.image import Image
+from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.value import Value
@@ -22,7 +22,7 @@ XATTRS_AT, NO_XATTRS = 56, b"\xff" * 8
 MOST_BYTES_OF_NAMES = 2 << 20
 
 
-class Survey(Value):
+class Fixes(Value):
     obstacle: str = ""  # why no mount can stand in for an unpacking
     # The names whose modes must change, by their directory. Each directory is named before all below it.
     wrong: dict[str, list[str]]
@@ -47,7 +47,7 @@ def unpacked_mode(mode: int, depth: int) -> int:
     return bits | (0o500 if bits & 0o111 else 0o400)
 
 
-def survey(image: Image, deadline: Deadline) -> Survey:
+def list_fixes(image: ImageFile, deadline: Deadline) -> Fixes:
     wrong: dict[str, list[str]] = {}
     size = 0
 
@@ -68,18 +68,18 @@ def survey(image: Image, deadline: Deadline) -> Survey:
     # enroot drops all but user.*, and no listing names them. A mount cannot hide one: a capability breaks
     # `enroot export`, and the overlay would obey trusted.overlay.*.
     if os.pread(image.fd, len(NO_XATTRS), XATTRS_AT) != NO_XATTRS:
-        return Survey(obstacle="it has extended attributes (mksquashfs -no-xattrs leaves them out)", wrong={})
+        return Fixes(obstacle="it has extended attributes (mksquashfs -no-xattrs leaves them out)", wrong={})
     try:
         squashfs.list_files(image, None, deadline, take)
     except _Unsuitable as error:
-        return Survey(obstacle=error.message, wrong={})
-    return Survey(wrong=wrong)
+        return Fixes(obstacle=error.message, wrong={})
+    return Fixes(wrong=wrong)
 
 
-def fix(found: Survey) -> None:
+def apply(found: Fixes) -> None:
     """Correct the modes below the current directory, to which nobody else has a way yet.
 
-    The image may be crafted, or have changed since the survey. So the survey only says where to look.
+    The image may be crafted, or have changed since it was listed. So the list only says where to look.
     """
     top = os.open(".", os.O_PATH)
     for directory, names in found.wrong.items():

@@ -78,6 +78,6 @@ def run_writer(
 
 def _room_comes(deadline: Deadline) -> bool:
     """A job cannot evict anything, but the node's disk watch does if it can."""
-    while (short := lacking(space_at("."), Amount())) and deadline.left():
+    while (short := lacking(space_at("."), Amount())) and not deadline.is_over():
         time.sleep(0.05)
     return not short

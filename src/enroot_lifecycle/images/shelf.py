@@ -20,8 +20,8 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.linux.removal import CLEAR_SECONDS, clear, to_trash
 from enroot_lifecycle.linux.space import space_at
+from enroot_lifecycle.policy.collect import mark_cached, victims
 from enroot_lifecycle.policy.facts import Item
-from enroot_lifecycle.policy.space import trim_cache
 from enroot_lifecycle.stack.enroot import PassingFault
 from enroot_lifecycle.stack.reference import Reference
 from enroot_lifecycle.text import digest as hash_of
@@ -120,7 +120,7 @@ class Shelf:
         lock, how = ImportLock(f"{self.directory}/{IMPORT}{key}", self.mode), "imported by another job"
         with lock.waiting(patient):
             while not self.lease(key, lease, source):
-                if not registry.deadline.left():
+                if registry.deadline.is_over():
                     raise TimedOut(
                         "timed out waiting for another job's import", "fetch it ahead of time with `pull`"
                     )
@@ -153,7 +153,7 @@ class Shelf:
 
     def trim(self) -> None:
         budget = in_bytes(self.budget, space_at(self.directory).capacity)
-        for decision in trim_cache(self._items(), budget, time.time()):
+        for decision in victims(mark_cached(self._items(), time.time()), budget, "the image cache"):
             if decision.item.kind == "pulled":
                 self._evict(decision.item.path)
             else:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.images.image import Image
+from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.images.room import AskForRoom, require_room, run_writer
 from enroot_lifecycle.linux import children, programs, removal
 from enroot_lifecycle.linux.clock import Deadline
@@ -42,7 +42,7 @@ class Contents(Value):
     awkward_modes: bool
 
 
-def _read(image: Image, scratch: str | None, unsquashfs: Callable[[str], object]) -> None:
+def _read(image: ImageFile, scratch: str | None, unsquashfs: Callable[[str], object]) -> None:
     """Give `unsquashfs` a name for the image.
 
     It takes no descriptor, and opening one again checks the file's mode again. If that shuts us out, it
@@ -62,7 +62,7 @@ def _read(image: Image, scratch: str | None, unsquashfs: Callable[[str], object]
     unsquashfs(copy)
 
 
-def can_reopen(image: Image) -> bool:
+def can_reopen(image: ImageFile) -> bool:
     try:
         os.close(os.open(f"/proc/self/fd/{image.fd}", os.O_RDONLY))
     except OSError:
@@ -71,7 +71,7 @@ def can_reopen(image: Image) -> bool:
 
 
 def list_files(
-    image: Image, scratch: str | None, deadline: Deadline, take: Callable[[list[Row]], None]
+    image: ImageFile, scratch: str | None, deadline: Deadline, take: Callable[[list[Row]], None]
 ) -> None:
     """Each directory comes before what it holds."""
     # A name can hold a newline, and then anything. It cannot hold a word that is made up only now.
@@ -117,7 +117,7 @@ def _mode_of(shown: bytes) -> int:
     return mode
 
 
-def estimate(image: Image, cpus: int, deadline: Deadline, scratch: str | None = None) -> Contents:
+def estimate(image: ImageFile, cpus: int, deadline: Deadline, scratch: str | None = None) -> Contents:
     """What the image is likely to take once unpacked.
 
     The listing cannot show holes or hard links, which would count in full, so the estimate stops at what
@@ -145,7 +145,7 @@ def _lacks_rights(mode: int) -> bool:
 
 
 def unpack(
-    image: Image,
+    image: ImageFile,
     contents: Contents,
     target: str,
     cpus: int,

@@ -9,7 +9,7 @@ from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import squashfs
 from enroot_lifecycle.images.extract import extract
-from enroot_lifecycle.images.image import Image, opened
+from enroot_lifecycle.images.file import ImageFile, opened
 from enroot_lifecycle.job import commands
 from enroot_lifecycle.job.context import UserContext, leader_of
 from enroot_lifecycle.linux import removal
@@ -43,7 +43,7 @@ def _inside(directory: str) -> Iterator[None]:
         os.close(back)
 
 
-def unpack(image: Image, data: str, directory: str, deadline: Deadline, mark: str | None = None) -> bool:
+def unpack(image: ImageFile, data: str, directory: str, deadline: Deadline, mark: str | None = None) -> bool:
     """Once and atomically, however many callers race. False for all but the one that made it."""
     cpus = len(os.sched_getaffinity(0))
     with _inside(data):

@@ -8,7 +8,7 @@ from typing import Any
 
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.images import delivery
-from enroot_lifecycle.images.image import opened
+from enroot_lifecycle.images.file import opened
 from enroot_lifecycle.job import commands, stage_nodes, stage_task, steps
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, Tell
 from enroot_lifecycle.job.placement import Component

@@ -11,7 +11,7 @@ from typing import Any
 from enroot_lifecycle.config.settings import in_bytes
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import delivery
-from enroot_lifecycle.images.image import SUPERBLOCK, Image, opened
+from enroot_lifecycle.images.file import SUPERBLOCK, ImageFile, opened
 from enroot_lifecycle.job import reply, stage_nodes
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext
 from enroot_lifecycle.linux import programs
@@ -31,7 +31,7 @@ ASK_THE_ADMIN = "ask the admin to run `enroot-lifecycle doctor` on those nodes"
 Order = dict[str, Any]
 
 
-def fingerprint(image: Image) -> str:
+def fingerprint(image: ImageFile) -> str:
     """The same on every host that has this image. The superblock holds the time at which it was made."""
     return digest(f"{image.size} {os.pread(image.fd, SUPERBLOCK, 0).hex()}", 24)
 

@@ -6,7 +6,7 @@ import os
 import select
 import time
 
-from enroot_lifecycle.errors import BadInput, Failure, TimedOut, explain
+from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.light import from_json, to_json
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 SIGKILL = 9
 GRACE_MS = 1000
-ERRORS = {error.__name__: error for error in (Failure, BadInput, TimedOut)}
 
 _to_parent: int | None = None
 
@@ -42,8 +41,8 @@ def in_child(
     pipe.register(reading, select.POLLIN)
     pending = b""
     try:
-        while left := deadline.left():
-            if not pipe.poll(min(left, GLANCE_SECONDS) * 1000):
+        while not deadline.is_over():
+            if not pipe.poll(min(deadline.left(), GLANCE_SECONDS) * 1000):
                 continue
             if not (chunk := os.read(reading, 1 << 20)):
                 raise Failure(f"was killed while {doing}")
@@ -52,8 +51,8 @@ def in_child(
                 if kind == "result":
                     result: T = payload
                     return result
-                if kind in ERRORS:
-                    raise ERRORS[kind](*payload)
+                if kind == "failure":
+                    raise Failure.unpack(*payload)
                 if on_progress:
                     on_progress(payload)
         raise TimedOut(f"timed out while {doing}")
@@ -123,8 +122,6 @@ def _serve(work: Callable[[], object], writing: int, keep: Iterable[int]) -> NoR
         try:
             _send("result", work())
         except Exception as error:
-            failure = explain(error)
-            kind = type(failure).__name__
-            _send(kind if kind in ERRORS else "Failure", [failure.message, failure.hint])
+            _send("failure", explain(error).pack())
     finally:
         os._exit(0)

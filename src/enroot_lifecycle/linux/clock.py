@@ -24,16 +24,18 @@ def uptime_us() -> int:
 
 class Deadline:
     def __init__(self, seconds: float, wanted: Callable[[], bool] | None = None) -> None:
-        """The time is also up once `wanted` says no. Only this process asks it, and not its children."""
+        """It is also over once `wanted` says no. Only this process asks that, and not its children."""
         self.end = time.monotonic() + seconds
-        self.wanted, self._asker, self._next_question = wanted, os.getpid(), 0.0
+        self.wanted, self._asker, self._next_question, self._unwanted = wanted, os.getpid(), 0.0, False
 
     def left(self) -> float:
-        if self.wanted and self._asker == os.getpid() and time.monotonic() >= self._next_question:
-            self._next_question = time.monotonic() + GLANCE_SECONDS
-            if not self.wanted():
-                self.end = 0
         return max(0.0, self.end - time.monotonic())
+
+    def is_over(self) -> bool:
+        now = time.monotonic()
+        if self.wanted and not self._unwanted and self._asker == os.getpid() and now >= self._next_question:
+            self._next_question, self._unwanted = now + GLANCE_SECONDS, not self.wanted()
+        return self._unwanted or now >= self.end
 
     def within(self, seconds: float) -> Deadline:
         return Deadline(min(seconds, self.left()), self.wanted if self._asker == os.getpid() else None)

@@ -8,11 +8,12 @@ import struct
 import time
 
 from enroot_lifecycle.errors import TimedOut
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.clock import Deadline
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
 FLOCK = "hhqqi4x"
 
@@ -25,7 +26,7 @@ def wait_for(attempt: Callable[[], object], deadline: Deadline, what: str) -> No
             attempt()
             return
         except BlockingIOError:
-            if not deadline.left():
+            if deadline.is_over():
                 raise TimedOut(f"timed out waiting for {what}") from None
             time.sleep(min(pause, deadline.left()))
             pause = min(pause * 2, 0.05)
@@ -38,16 +39,21 @@ def _range(name: str, shared: bool = False) -> bytes:
 
 
 class Lock:
-    """Taken when made, and released at the end of its `with` block."""
+    """Any one of the names. It is taken when made, and released at the end of its `with` block."""
 
-    def __init__(self, file: str, name: str, deadline: Deadline, shared: bool = False) -> None:
+    def __init__(
+        self, file: str, names: Sequence[str], deadline: Deadline, what: str, shared: bool = False
+    ) -> None:
+        def take_one() -> None:
+            for name in names:
+                with suppress(BlockingIOError):
+                    fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _range(name, shared))
+                    return
+            raise BlockingIOError
+
         self.fd = os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            wait_for(
-                lambda: fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _range(name, shared)),
-                deadline,
-                f"the {name} lock",
-            )
+            wait_for(take_one, deadline, what)
         except BaseException:
             os.close(self.fd)
             raise

@@ -103,7 +103,7 @@ def run(
             if on_start:
                 on_start(process.pid)
             while open_pipes:
-                if not deadline.left():
+                if deadline.is_over():
                     raise TimedOut(f"{command[0]} timed out")
                 if len(output) > KEPT_OUTPUT:
                     raise Failure(f"{command[0]} printed more than {KEPT_OUTPUT >> 20} MiB")

@@ -117,7 +117,7 @@ def _unlock_directories(top: str, deadline: Deadline) -> None:
     trail = [(os.fstat(here), [top])]
     try:
         device = os.lstat(top).st_dev
-        while deadline.left() and (trail[-1][1] or len(trail) > 1):
+        while not deadline.is_over() and (trail[-1][1] or len(trail) > 1):
             if not trail[-1][1]:
                 trail.pop()
                 left, here = here, os.open("..", os.O_PATH, dir_fd=here)

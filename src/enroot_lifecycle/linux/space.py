@@ -28,8 +28,8 @@ class Amount(Value):
         return Amount(size=max(0, self.size - other.size), inodes=max(0, self.inodes - other.inodes))
 
     def __str__(self) -> str:
-        parts = [size(self.size)] * bool(self.size) + [f"{self.inodes} inodes"] * bool(self.inodes)
-        return " and ".join(parts) or "nothing"
+        parts = [self.size and size(self.size), self.inodes and f"{self.inodes} inodes"]
+        return " and ".join(str(part) for part in parts if part) or "nothing"
 
 
 class Space(Value):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 # Who an overlay belongs to. A job's and a step's go with the job; a name's lives as long as that name.
 JOB, STEP, NAME = "job", "step", "name"
+EXTRACT, FOUND = "extract", "found"
 
 
 def key_of(entry: str) -> str:
@@ -43,6 +44,18 @@ class Record(Value):
     made: Sequence[str] = ()
     ended: int | None = None  # microseconds since boot
     left: Sequence[str] | None = None  # the containers that were the job's when it ended
+
+
+class Made(Value):
+    """How a container came to be."""
+
+    strategy: str  # a backend's name, EXTRACT or FOUND
+    reason: str
+    notes: Sequence[str] = ()  # the end of the reason: what went otherwise than usual
+    entry: str = ""  # that the overlay stands on
+    unpacked: bool = False  # into the store, just now
+    file: str = ""  # the image, as it was opened
+    warning: str = ""
 
 
 class Tie(Value):
@@ -147,7 +160,7 @@ class Decision(Value):
     scope: str | None = None  # of a container: "job" or "named"
     held: bool = False  # its time has come, but something stands in the way
     spare: bool = False  # it may go early, to make room
-    share: bool = False  # it is within some user's share of the store, so other things go first
+    past_share: float = float("inf")  # by how many bytes it passes its users' shares of the store, at least
     due: float | None = None  # when it will go unless it is used
     waits_for: Collection[int] = ()  # the jobs that must end before it can go
     observed: bool = False  # it would go, but for observe mode

@@ -1,4 +1,4 @@
-"""What goes early, to keep within a budget or to relieve a full disk."""
+"""What goes early, to relieve a full disk."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from functools import reduce
 
 from enroot_lifecycle.config.settings import Cleanup
 from enroot_lifecycle.linux.space import Amount, Reserve, Space, beyond, lacking
+from enroot_lifecycle.policy.collect import in_order_of_going
 from enroot_lifecycle.policy.facts import Decision, Item
-from enroot_lifecycle.text import size
 
-PIN_SECONDS = 14 * 86400
-ABANDONED_SECONDS = 86400
 MARGIN = Reserve(percent=10, size=64 << 30, inodes=500_000)
 # In a second.
 FASTEST = Amount(size=16 << 30, inodes=1_000_000)
@@ -42,12 +40,6 @@ def seconds_to_margin(space: Space) -> float:
 
 def known_amount(item: Item) -> Amount:
     return Amount(size=item.size or 0, inodes=item.inodes or 0)
-
-
-def in_order_of_going(decisions: Iterable[Decision]) -> list[Decision]:
-    """What is going anyway, and then the least recently used, with what a share covers after the rest."""
-    candidates = (decision for decision in decisions if decision.remove or decision.spare)
-    return sorted(candidates, key=lambda d: (not d.remove, d.share, d.item.last_use))
 
 
 def make_room(
@@ -131,21 +123,3 @@ class _Containers:
     def _frees(self, group: list[Decision]) -> Amount:
         parts = (self.amount_of(d.item) for d in filter(None, [*group, self._entry(group)]))
         return reduce(Amount.plus, parts)
-
-
-def over_budget(decisions: Sequence[Decision], budget: int, what: str) -> list[Decision]:
-    need = Amount(size=sum(decision.item.size or 0 for decision in decisions) - budget)
-    return make_room(decisions, need, f"{what} is over its budget of {size(budget)}")[0]
-
-
-def trim_cache(items: Sequence[Item], budget: int, now: float) -> list[Decision]:
-    """What goes from a user's image cache after an import. Other nodes may be at work in it."""
-    images = [
-        Decision(item=i, remove=False, spare=not i.busy, reason="") for i in items if i.kind == "pulled"
-    ]
-    limits = {"pin": PIN_SECONDS, "staging": ABANDONED_SECONDS, "trash": ABANDONED_SECONDS}
-    abandoned = [item for item in items if item.kind in limits and now - item.last_use >= limits[item.kind]]
-    return [
-        *(Decision(item=item, remove=True, reason="it was abandoned") for item in abandoned),
-        *over_budget(images, budget, "the image cache"),
-    ]

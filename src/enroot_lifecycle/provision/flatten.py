@@ -30,12 +30,12 @@ from enroot_lifecycle.linux.paths import NO_FOLLOW, open_directory
 from enroot_lifecycle.linux.processes import Usage
 from enroot_lifecycle.linux.space import Amount, measure
 from enroot_lifecycle.policy.facts import NAME, Decision, Item
-from enroot_lifecycle.provision.room import reserved
 from enroot_lifecycle.stack.binds import Binds
-from enroot_lifecycle.state import records
+from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import KEPT
 from enroot_lifecycle.store import named
+from enroot_lifecycle.store.claims import reserved
 from enroot_lifecycle.store.layout import Store
 
 SECONDS = 600
@@ -61,7 +61,7 @@ def flatten_misplaced(node: Node, ask: Ask) -> None:
         )
 
     # A copy may take longer than the time between sweeps.
-    with suppress(TimedOut), node.state.lock("flatten", Deadline(0)):
+    with suppress(TimedOut), node.state.lock(locks.task("flatten"), Deadline(0)):
         list(flatten_all(node, ask, only=is_misplaced))
 
 

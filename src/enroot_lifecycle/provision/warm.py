@@ -1,24 +1,25 @@
 """Puts an image into the store ahead of the jobs that will use it."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from enroot_lifecycle.config.template import is_within
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.images.fetch import leased_for
+from enroot_lifecycle.images.cache import NotCached
+from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline, uptime_us
-from enroot_lifecycle.policy.facts import Run
-from enroot_lifecycle.provision import directories
-from enroot_lifecycle.provision.stock import Stock
+from enroot_lifecycle.policy.facts import Record, Run
+from enroot_lifecycle.provision import directories, driver
 from enroot_lifecycle.stack import reference
 from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store import keys
+from enroot_lifecycle.store.backend import Order
 from enroot_lifecycle.store.layout import Store
-from enroot_lifecycle.store.source import opened_as
 
 WARM_SECONDS = 4 * 3600
+NAME_THEM = "name the users with --user"
 
 
 def require_lasting_store(node: Node) -> None:
@@ -37,43 +38,44 @@ def require_lasting_store(node: Node) -> None:
         )
 
 
-def warm(node: Node, path: str, account: Account, for_all: bool, on_progress: Callable[[int], None]) -> bool:
+def warm(node: Node, image: str, account: Account, for_all: bool, on_progress: Callable[[int], None]) -> bool:
     """Open the image with the account's rights. False if it was in the store already."""
     began, deadline = time.monotonic(), Deadline(WARM_SECONDS)
-    if not reference.is_file(path):
-        if for_all and not node.settings.images.shared:
-            raise Failure(
-                f"each user has their own copy of {reference.parse(path)}", "name the users with --user"
-            )
-        # The user may never have had a job on this node.
-        for key in directories.wanted(node.settings.paths):
-            directories.make(key, node.settings.paths, account, deadline)
-        with ExitStack() as held:
-            try:
-                fetched = leased_for(account, node.settings, path, None, deadline, may_import=not for_all)
-                cached = held.enter_context(fetched)
-                if for_all and not is_within(cached.path, node.settings.images.shared or ""):
-                    raise Failure(
-                        f"{reference.parse(path)} is in root's own cache, which no user's job reads"
-                    )
-            except Failure as error:
-                if not for_all:
-                    raise
-                hint = "put it in the site's cache with `pull --shared`, or name the users with --user"
-                raise Failure(error.message.replace("the prolog", "warm"), hint) from None
-            return warm(node, cached.path, account, for_all, on_progress)
-    with opened_as(account, path, deadline) as image:
-        stock = Stock(node, account, image, deadline)
-        stock.on_progress = on_progress
-        with stock.entry(Run(job=0, boot=node.boot, started=uptime_us())) as entry:
-            if stock.unpacked:
-                reason = "; ".join(["warmed into the store", *stock.notes])
-                node.journal.log(account.uid, None, "made", image.shown, reason, time.monotonic() - began)
-    stock.trim()
-    if not os.path.isdir(entry.path):
-        raise Failure(f"{image.shown} does not fit in the store's budget", "raise store.budget")
-    if for_all and not (entry.image or "").startswith(stock.shared_key or "-"):
+    record = Record(run=Run(job=0, boot=node.boot, started=uptime_us()), uid=account.uid)
+    order = Order(account=account, record=record, lasting=True, on_progress=on_progress)
+    with ExitStack() as held:
+        if reference.is_file(image):
+            file = held.enter_context(driver.fetch(node, order, image, deadline, False)).file
+        else:
+            # The user may never have had a job on this node.
+            for key in directories.wanted(node.settings.paths):
+                directories.make(key, node.settings.paths, account, deadline)
+            file = _fetch(node, order, image, for_all, deadline, held)
+        made = driver.make_ready(node, order, file, deadline)
+        if made.unpacked:
+            reason = "; ".join(["warmed into the store", *made.notes])
+            node.journal.log(account.uid, None, "made", file.shown, reason, time.monotonic() - began)
+        if for_all and not made.entry.startswith(keys.shared_key(file) or "-"):
+            raise Failure(f"this node cannot share an entry of {image} between users", NAME_THEM)
+    return made.unpacked
+
+
+def _fetch(
+    node: Node, order: Order, image: str, for_all: bool, deadline: Deadline, held: ExitStack
+) -> ImageFile:
+    if not for_all:
+        return held.enter_context(driver.fetch(node, order, image, deadline, True)).file
+    if not (shared := node.settings.images.shared):
+        raise Failure(f"each user has their own copy of {reference.parse(image)}", NAME_THEM)
+    hint = f"put it in the site's cache with `pull --shared`, or {NAME_THEM}"
+    try:
+        fetched = held.enter_context(driver.fetch(node, order, image, deadline, False))
+    except NotCached:
         raise Failure(
-            f"this node cannot share an entry of {path} between users", "name the users with --user"
-        )
-    return stock.unpacked
+            f"{reference.parse(image)}: it is not in the cache, and warm may not import", hint
+        ) from None
+    except Failure as error:
+        raise Failure(error.message, hint) from None
+    if not is_within(fetched.path, shared):
+        raise Failure(f"{reference.parse(image)} is in root's own cache, which no user's job reads", hint)
+    return fetched.file

@@ -34,7 +34,7 @@ from enroot_lifecycle.service.workers import Task, Workers
 from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import cover
+from enroot_lifecycle.store import backends, cover
 from enroot_lifecycle.store.layout import Store
 
 # For each user but root.
@@ -51,14 +51,9 @@ SYSTEMDS_SOCKET = 3
 # Otherwise loaded on first use: by every worker, and after an upgrade from another release.
 PRELOADED = (
     "cleanup.act",
-    "cleanup.pressure",
-    "images.extract",
     "images.fetch",
     "linux.processes",
-    "provision.mounted",
-    "provision.room",
-    "store.build",
-    "store.lazy",
+    *(f"store.backends.{name}" for name in backends.NAMES),
 )
 
 

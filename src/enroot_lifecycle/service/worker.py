@@ -14,24 +14,25 @@ from importlib.metadata import version
 from enroot_lifecycle.cleanup import tend, wishes
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import BadInput, Failure, explain
-from enroot_lifecycle.images.image import Image, describe
+from enroot_lifecycle.images.file import ImageFile, describe
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy import ownership
-from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Record
+from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Made, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
-from enroot_lifecycle.provision import container, precreate
+from enroot_lifecycle.provision import driver, precreate
 from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, TAKEN
 from enroot_lifecycle.provision.wire import Channel, Garbled
 from enroot_lifecycle.service.release import release, release_nameless
 from enroot_lifecycle.service.requests import Request, parse
 from enroot_lifecycle.stack import pyxis, requests, slurmd
-from enroot_lifecycle.state import outcomes, records
+from enroot_lifecycle.state import locks, outcomes, records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store.source import OPEN_SECONDS
+from enroot_lifecycle.store.backend import Order
+from enroot_lifecycle.store.keys import OPEN_SECONDS
 
 # On busy cores, either side may get no time for many seconds.
 REQUEST_SECONDS = REPLY_SECONDS = 30
@@ -97,7 +98,7 @@ class Worker:
     def _ping(self, _: Request) -> None:
         self._finish(RELEASE, "wired" if slurmd.finds_wrapper() else "")
 
-    def _accept_image(self, request: Request) -> tuple[Record, Image, Deadline]:
+    def _accept_image(self, request: Request) -> tuple[Record, ImageFile, Deadline]:
         node, record = self.node, self._records(self.caller.uid, request.job)[0]
         if is_disabled():
             raise Failure("enroot-lifecycle is disabled on this node")
@@ -116,14 +117,17 @@ class Worker:
 
     def _stock(self, request: Request) -> None:
         record, image, deadline = self._accept_image(request)
-        if (how := container.make_ready(self.node, self.caller, record, image, deadline)) == "unpacked":
+        made = driver.make_ready(self.node, Order(account=self.caller, record=record), image, deadline)
+        if made.unpacked:
             seconds = time.monotonic() - self.began
             self.journal.log(record.uid, record.run.job, "made", image.shown, "staged in the store", seconds)
-        self._finish(how)
+        self._finish(
+            "unpacked" if made.unpacked else "in the store" if made.strategy == "store" else made.strategy
+        )
 
     def _create(self, request: Request) -> None:
         node, (record, image, deadline) = self.node, self._accept_image(request)
-        self.order = order = container.Order(
+        self.order = order = Order(
             account=self.caller, record=record, name=request.name, owner=self._owner(request, record)
         )
         if order.owner == NAME:
@@ -132,15 +136,15 @@ class Worker:
         if self._hear() != ["go"]:
             return
         try:
-            with node.state.lock(records.prolog_lock(record.run.job), deadline, shared=True):
-                made = container.provide(node, order, image, self._have_linked, deadline)
+            with node.state.lock(locks.job(record.run.job), deadline, shared=True):
+                made = driver.make(node, order, image, self._have_linked, deadline, "step")
             self._finish(MADE)
         except Failure:
             if self.verdict == [MOUNT] and os.path.lexists(f"{record.data}/{request.name}"):
                 self._finish(TAKEN)
                 self.verdict = [FOUND]
             if self.verdict == [FOUND]:
-                made = container.Made(strategy="found", reason="another step made it meanwhile")
+                made = Made(strategy=FOUND, reason="another step made it meanwhile")
             elif not records.is_live(node.state, record):
                 raise Failure("its job has ended") from None
             elif self.verdict or self._caller_waits():
@@ -151,23 +155,16 @@ class Worker:
             if not records.is_live(node.state, record):
                 precreate.clear_up(node, self.caller, record)
         node.log_made(
-            record.uid,
-            record.run.job,
-            request.name,
-            image.shown,
-            made.strategy,
-            made.reason,
-            self.seconds,
-            image.path,
+            record.uid, record.run.job, request.name, image.shown, made.replace(file=image.path), self.seconds
         )
 
-    def _describe(self, fd: int, deadline: Deadline) -> Image:
+    def _describe(self, fd: int, deadline: Deadline) -> ImageFile:
         try:
             return describe(fd, "the image")
         except PermissionError:
             # A user's FUSE mount answers to that user alone.
             soon = deadline.within(OPEN_SECONDS)
-            return Image(
+            return ImageFile(
                 **as_user(
                     self.caller, lambda: describe(fd, "the image").as_dict(), soon, "reading", keep=[fd]
                 )

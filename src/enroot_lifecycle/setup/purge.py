@@ -14,6 +14,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.setup import changes, machine
 from enroot_lifecycle.stack.squeue import live_jobs
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import COPIES, NOTE_FORMAT, State
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, store_places
@@ -76,7 +77,7 @@ def remove_directories(settings: Settings) -> None:
     for store in stores:
         with open_directory(str(store)) as cursor:
             cover.take_off(cursor.fd)
-    with state.lock("sweep", Deadline(0)):
+    with state.lock(locks.task("sweep"), Deadline(0)):
         for uid in state.users():
             for name in files.names_in(state.user_directory(uid)):
                 files.remove(f"{state.user_directory(uid)}/{name}")

@@ -11,11 +11,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from enroot_lifecycle.cleanup.collector import Collector
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import fixed_part
 from enroot_lifecycle.errors import Failure, TimedOut, explain
-from enroot_lifecycle.images.image import describe
+from enroot_lifecycle.images.file import describe
 from enroot_lifecycle.linux import programs, syscalls
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
@@ -26,12 +25,14 @@ from enroot_lifecycle.linux.paths import NO_FOLLOW, is_sealed, open_directory
 from enroot_lifecycle.policy.facts import JOB, Run
 from enroot_lifecycle.provision import directories
 from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_and_mode, owner_of
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import overlay, trusted
-from enroot_lifecycle.store.layout import Store, overlay_lock
-from enroot_lifecycle.store.views import BUILDER
+from enroot_lifecycle.store import loop, overlay
+from enroot_lifecycle.store.collector import Collector
+from enroot_lifecycle.store.idmap import BUILDER
+from enroot_lifecycle.store.layout import Store
 
 SECONDS = 15
 PREFIX = ".enroot-lifecycle-trial."
@@ -54,7 +55,7 @@ def obstacles(settings: Settings, keys: Iterable[str]) -> list[Obstacle]:
     """Make each directory as the prolog does, and use it. The shared parents stay, as after any job."""
     found: dict[str, Obstacle] = {}
     state, templates = State(settings.paths.state), directories.wanted(settings.paths)
-    with state.lock("trial", Deadline(SECONDS)):
+    with state.lock(locks.task("trial"), Deadline(SECONDS)):
         # A file server would not know these users.
         for key in (
             key for key in keys if state.mounts.is_local(os.path.realpath(fixed_part(templates[key])))
@@ -212,7 +213,7 @@ def trusted_overlay(settings: Settings) -> None:
         os.makedirs(f"{tree}/bin")
         programs.run(["mksquashfs", tree, f"{tree}.sqsh", "-all-root", "-processors", "1"], Deadline(SECONDS))
         with open(f"{tree}.sqsh", "rb") as file:
-            trusted.mount(describe(file.fileno(), file.name), os.urandom(8).hex(), path, USERS[0])
+            loop.mount(describe(file.fileno(), file.name), os.urandom(8).hex(), path, USERS[0])
         overlay.mount_on_image(path, USERS[0])
 
 
@@ -226,9 +227,8 @@ def _overlay_path(settings: Settings) -> Iterator[str]:
         overlay.new_path(store.directory(0, create=True), run, "probe", JOB),
         Collector(node, store),
     )
-    with node.state.lock(overlay_lock(path), deadline):
+    with node.state.lock(locks.overlay(path), deadline):
         try:
             yield path
         finally:
-            collector.take_down(path, deadline)
-            collector.empty_trash([0], Deadline(2), quietly=True)
+            collector.abandon(path)

@@ -6,10 +6,12 @@ import os
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.light import suppress, to_json
-from enroot_lifecycle.linux import files, locks
+from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.locks import Lock, is_held
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.paths import our_directory
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.text import is_number
 
 TYPE_CHECKING = False
@@ -33,15 +35,18 @@ class State:
             self.path = path
         self.lock_file = f"{self.path}/lock"
 
-    def lock(self, name: str, deadline: Deadline, shared: bool = False) -> locks.Lock:
-        return locks.Lock(self.lock_file, name, deadline, shared)
+    def lock(self, name: str, deadline: Deadline, shared: bool = False) -> Lock:
+        """The name is one of `state.locks`."""
+        return Lock(self.lock_file, [name], deadline, f"the {name} lock", shared)
 
-    def lock_user(self, uid: int, deadline: Deadline) -> locks.Lock:
-        """Held to change a user's records, and to publish or remove their containers."""
-        return self.lock(f"user {uid}", deadline)
+    def lock_any(self, names: list[str], deadline: Deadline, what: str) -> Lock:
+        return Lock(self.lock_file, names, deadline, what)
+
+    def lock_user(self, uid: int, deadline: Deadline) -> Lock:
+        return self.lock(locks.user(uid), deadline)
 
     def is_locked(self, name: str) -> bool:
-        return locks.is_held(self.lock_file, name)
+        return is_held(self.lock_file, name)
 
     def user_directory(self, uid: int, create: bool = False) -> str:
         path = f"{self.path}/users/{uid}"

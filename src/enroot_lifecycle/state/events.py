@@ -9,6 +9,7 @@ from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.light import from_json, suppress, to_json
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.text import printable, redact, shorten
 
@@ -67,7 +68,7 @@ class Journal:
         if not (self.state and self.counts):
             return
         try:
-            with self.state.lock("counters", Deadline(1)):
+            with self.state.lock(locks.edit("counters"), Deadline(1)):
                 totals = self.state.note("counters")
                 totals |= {key: totals.get(key, 0) + amount for key, amount in self.counts.items()}
                 self.state.write_note("counters", **totals)
@@ -146,7 +147,7 @@ def _append(state: State, uid: int, line: bytes) -> None:
         torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" + line if torn else line)
     if size + len(line) >= MAX_BYTES:
-        with state.lock(f"events {uid}", Deadline(0)):
+        with state.lock(locks.edit(f"events {uid}"), Deadline(0)):
             if os.stat(path).st_size >= MAX_BYTES:
                 os.rename(path, f"{directory}/{OLDER}")
 

@@ -12,7 +12,7 @@ from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux import clock
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable, lineage
 from enroot_lifecycle.linux.paths import Cursor, NotLocal, is_sealed
-from enroot_lifecycle.policy.facts import Decision, Record, Situation
+from enroot_lifecycle.policy.facts import FOUND, Decision, Made, Record, Situation
 from enroot_lifecycle.state import outcomes
 from enroot_lifecycle.state.directory import CONFIRMED, State
 from enroot_lifecycle.state.events import Journal, digest_in
@@ -111,23 +111,13 @@ class Node:
         self.journal.log(item.uid, decision.job, "removed", name, decision.reason, seconds, kind=item.kind)
         self.journal.count(f"removed {item.kind}")
 
-    def log_made(
-        self,
-        uid: int,
-        job: int,
-        name: str,
-        image: str,
-        strategy: str,
-        reason: str,
-        seconds: float,
-        file: str = "",
-    ) -> None:
+    def log_made(self, uid: int, job: int, name: str, image: str, made: Made, seconds: float) -> None:
         from enroot_lifecycle.state.tallies import count_container
 
-        action = "found" if strategy == "found" else "made"
-        digest = digest_in(file) or digest_in(image)
+        strategy, digest = made.strategy, digest_in(made.file) or digest_in(image)
+        action = "found" if strategy == FOUND else "made"
         self.journal.log(
-            uid, job, action, name, reason, seconds, strategy=strategy, image=image, digest=digest
+            uid, job, action, name, made.reason, seconds, strategy=strategy, image=image, digest=digest
         )
         self.journal.count(f"precreates {strategy}")
         self.journal.count(f"precreate_seconds {strategy}", seconds)

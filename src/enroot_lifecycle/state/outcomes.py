@@ -6,6 +6,7 @@ from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy.facts import Record
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.text import redact, shorten
 from enroot_lifecycle.value import Value
@@ -38,7 +39,7 @@ def read(state: State, uid: int, job: int) -> dict[str, Outcome]:
 def note(state: State, uid: int, job: int, *news: Outcome) -> bool:
     """False on a full disk, which is no error: `ensure` then finds the container, or makes it."""
     try:
-        with state.lock(f"requests {job}", Deadline(5)):
+        with state.lock(locks.edit(f"requests {job}"), Deadline(5)):
             every = read(state, uid, job) | {outcome.name: _without_secrets(outcome) for outcome in news}
             content = {"format": FORMAT, "outcomes": [each.as_dict() for each in every.values()]}
             files.write_json(_path(state, uid, job), content, reader=uid)

@@ -46,10 +46,6 @@ def parse_run(name: str) -> tuple[Run, str] | None:
     return Run(job=int(job), boot=boot, started=int(started)), rest
 
 
-def prolog_lock(job: int) -> str:
-    return f"prolog {job}"
-
-
 def _directories(state: State, uid: int, create: bool = False) -> list[str]:
     """The user's own, and then the one with the copies."""
     copies = state.copies(create)

@@ -8,7 +8,6 @@ from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.state.events import Journal
 
 STEP = "step"  # unpacked its own container
-WAYS = ("trusted", "lazy", "store", "extract", STEP)
 # The histogram's upper bounds in seconds. They are in the counters' names, so add one but change none.
 BOUNDS = ("0.1", "0.25", "0.5", "1", "2.5", "10", "30", "60", "180", "600", "+Inf")
 # A step's time is its user's word.
@@ -16,7 +15,7 @@ MAX_SECONDS = 3600
 
 
 def count_container(journal: Journal, settings: Settings, way: str, seconds: float) -> None:
-    if way not in WAYS:
+    if way == "found":
         return
     journal.count(f"waits {way} {next(bound for bound in BOUNDS if seconds <= float(bound))}")
     journal.count(f"wait_seconds {way}", seconds)

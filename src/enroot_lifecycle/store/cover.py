@@ -15,8 +15,9 @@ from enroot_lifecycle.linux import files, syscalls
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.stack.binds import Binds
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import earlier
+from enroot_lifecycle.store import legacy
 from enroot_lifecycle.store.layout import BINDS, LAYOUT, RUN, Store, bind_of
 
 # An empty file for each entry that has been checked in full since its cover was laid.
@@ -29,7 +30,7 @@ def keep_up(node: Node, store: Store, binds: Binds) -> Store:
     wanted = not binds.above(store.place)
     if os.geteuid() == 0 and wanted != is_covered(store):
         # Such as on Linux before 5.12, which cannot make the bind private before it is attached.
-        with suppress(OSError, Failure), node.state.lock("cover", Deadline(SECONDS)):
+        with suppress(OSError, Failure), node.state.lock(locks.edit("cover"), Deadline(SECONDS)):
             if not wanted:
                 syscalls.unmount(f"{store.place}/{LAYOUT}", syscalls.MNT_DETACH)
             elif not is_covered(store := store.again()):
@@ -45,7 +46,7 @@ def keep_up_all(node: Node) -> None:
         if files.names_in(store.images):
             keep_up(node, store, Binds(node.settings.enroot.program, mounts))
     # A bind keeps its disk busy, also after the store has been deleted or the disk unmounted.
-    with suppress(OSError, Failure), node.state.lock("cover", Deadline(SECONDS)):
+    with suppress(OSError, Failure), node.state.lock(locks.edit("cover"), Deadline(SECONDS)):
         for bind in (f"{BINDS}/{name}" for name in files.names_in(BINDS)):
             if not _has_another_way(bind, MountTable()):
                 _unbind(bind)
@@ -59,7 +60,7 @@ def _lay(store: Store) -> None:
     if store.top == store.place:
         # Those who are at work by the store's own path would lose it.
         unpacking = any(name.startswith(files.STAGING) for name in files.names_in(store.images))
-        if unpacking or not earlier.clear_of_mounts(store):
+        if unpacking or not legacy.clear_of_mounts(store):
             return
         copy = syscalls.copy_mount(store.place)
         try:
@@ -97,12 +98,12 @@ def _has_another_way(bind: str, mounts: MountTable) -> bool:
     return any(each.device == ours.device and not each.point.startswith(f"{RUN}/") for each in mounts.mounts)
 
 
-def has_shielded(store: Store, entry: str) -> bool:
+def is_checked(store: Store, entry: str) -> bool:
     """Whether the entry has been under the cover ever since it was found whole."""
     return is_covered(store) and os.path.lexists(f"{CHECKED}/{os.path.basename(entry)}")
 
 
-def note_whole(store: Store, entry: str) -> None:
+def note_checked(store: Store, entry: str) -> None:
     with suppress(OSError):
         if is_covered(store):
             files.make_directory(CHECKED, 0o700)

@@ -15,7 +15,7 @@ STORE/v2/images/image.KEY-COPY/meta.json
                                         /home            a link to its directory in the store
 
 An overlay's name alone says who owns it and what it stands on, so no damaged file can cost a container its
-image. Version 1 has STORE/v1/UID/image.KEY and overlay.RUN.KEY.RANDOM, and all of its overlays are a job's.
+image. `legacy.py` knows the earlier layouts.
 """
 
 from __future__ import annotations
@@ -31,10 +31,12 @@ from enroot_lifecycle.linux.files import STAGING, TRASH
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.paths import our_directory
 from enroot_lifecycle.policy.facts import JOB, NAME, Item, Tie, key_of
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import choose_place as choose_place
 from enroot_lifecycle.state.node import store_places
-from enroot_lifecycle.state.records import parse_run, prolog_lock
+from enroot_lifecycle.state.records import parse_run
+from enroot_lifecycle.store import legacy
 from enroot_lifecycle.text import is_number
 
 TYPE_CHECKING = False
@@ -48,8 +50,6 @@ RUN = "/run/enroot-lifecycle"
 BINDS, MOUNTS = f"{RUN}/stores", f"{RUN}/overlays"
 IMAGE, OVERLAY, USE = "image.", "overlay.", "use."
 TOP = ".container"
-# What an overlay's name has in place of an entry, before a key, if it stands on the image's own file.
-TRUSTED, LAZY = "trusted", "lazy"
 READER, TIE = "reader", "tie"
 
 
@@ -74,21 +74,6 @@ def is_finished(overlay: str) -> bool:
         return False
 
 
-def image_lock(entry: str) -> str:
-    """Held to unpack an image, to put an overlay on a copy of it, and to remove one."""
-    return f"image {key_of(entry)}"
-
-
-def overlay_lock(path: str) -> str:
-    """Held from an overlay's first directory until it has its name."""
-    return f"overlay {os.path.basename(path)}"
-
-
-def mending_lock(job: int) -> str:
-    """Held, shared, while a lease is being taken for one of the job's containers."""
-    return f"mending {job}"
-
-
 def known_places(paths: Paths, state: State) -> list[str]:
     """Also those that earlier cluster files named."""
     return list(dict.fromkeys([*store_places(paths), *state.note("stores").get("paths", [])]))
@@ -102,12 +87,16 @@ class Store:
         with suppress(OSError):
             if os.path.samestat(status := os.stat(self.place), os.stat(bind := bind_of(status))):
                 self.top = bind
-        self.path, self.old_path = f"{self.top}/{LAYOUT}", f"{self.place}/v1"
+        self.path = f"{self.top}/{LAYOUT}"
+        self.layouts = [*(f"{self.place}/{name}" for name in legacy.LAYOUTS), self.path]
         self.images, self.moved, self._mounts = f"{self.path}/images", moved, mounts
         self.in_ram = mounts.covering(self.place).kind in IN_RAM
         if create:
-            files.make_directory(self.path, 0o711)
-            files.make_directory(self.images, 0o700)
+            self.make_directories()
+
+    def make_directories(self) -> None:
+        files.make_directory(self.path, 0o711)
+        files.make_directory(self.images, 0o700)
 
     def again(self) -> Store:
         """After it may have been covered."""
@@ -138,10 +127,10 @@ class Store:
 
     def directories(self, uid: int) -> list[str]:
         """All that can hold something of the user's. Entries in the making are root's."""
-        return [f"{self.old_path}/{uid}", self.directory(uid), *[self.images] * (uid == 0)]
+        return [*(f"{layout}/{uid}" for layout in self.layouts), *([] if uid else [self.images])]
 
     def users(self) -> list[int]:
-        names = [*files.names_in(self.old_path), *files.names_in(self.path)]
+        names = [name for layout in self.layouts for name in files.names_in(layout)]
         return sorted(
             {int(name) for name in names if is_number(name)} | ({0} if "images" in names else set())
         )
@@ -159,17 +148,19 @@ class Store:
 
     def copies_of(self, key: str) -> list[str]:
         """The newest first. There are several only while a damaged one still has overlays."""
-        names = (
-            name[len(IMAGE) :] for name in files.names_in(self.images) if name.startswith(f"{IMAGE}{key}-")
-        )
-        return sorted(names, reverse=True)
+        return sorted((name for name in self.entry_names() if key_of(name) == key), reverse=True)
+
+    def entry_names(self) -> list[str]:
+        return [name[len(IMAGE) :] for name in files.names_in(self.images) if name.startswith(IMAGE)]
+
+    def overlays_of(self, uid: int) -> list[Item]:
+        """By their names alone."""
+        paths = (f"{each}/{name}" for each in self.directories(uid) for name in files.names_in(each))
+        return [overlay for path in paths if (overlay := self.overlay_at(uid, path))]
 
     def pins(self) -> set[str]:
         """The entries that overlays stand on."""
-        paths = (
-            f"{d}/{name}" for uid in self.users() for d in self.directories(uid) for name in files.names_in(d)
-        )
-        return {overlay.image for path in paths if (overlay := self.overlay_at(0, path)) and overlay.image}
+        return {overlay.image for uid in self.users() for overlay in self.overlays_of(uid) if overlay.image}
 
     def overlay_at(self, uid: int, path: str) -> Item | None:
         """What the name of an overlay's directory says."""
@@ -178,14 +169,14 @@ class Store:
             return None
         image, *rest = parsed[1].split(".")
         owner = rest[0] if len(rest) > 1 else JOB
-        # Up to release 0.2, an overlay was mounted in its own directory.
-        target = f"{path}/root" if os.path.isdir(f"{path}/root") else root_of(path)
-        return item.replace(run=None if owner == NAME else parsed[0], owner=owner, image=image, target=target)
+        run = None if owner == NAME else parsed[0]
+        return legacy.amend(self, item.replace(run=run, owner=owner, image=image, target=root_of(path)))
 
     def overlay_behind(self, uid: int, target: str) -> Item | None:
         """The user's overlay that a path leads into, with that path's place in it. It may be gone."""
-        old, ours = f"{self.old_path}/{uid}", self.directory(uid)
-        for above, directory in ((MOUNTS, ours), (f"{self.place}/{LAYOUT}/{uid}", ours), (old, old)):
+        ours = self.directory(uid)
+        earlier = [(f"{layout}/{uid}",) * 2 for layout in self.layouts[:-1]]
+        for above, directory in ((MOUNTS, ours), (f"{self.place}/{LAYOUT}/{uid}", ours), *earlier):
             if target.startswith(f"{above}/"):
                 name, _, rest = target[len(above) + 1 :].partition("/")
                 overlay = self.overlay_at(uid, f"{directory}/{name}")
@@ -194,7 +185,7 @@ class Store:
 
     def is_foreign(self, path: str) -> bool:
         """Whether it lies in a version of the store that this release does not know."""
-        known = (f"{self.place}/{LAYOUT}/", f"{self.old_path}/")
+        known = tuple(f"{self.place}/{name}/" for name in (*legacy.LAYOUTS, LAYOUT))
         return path.startswith(f"{self.place}/v") and not path.startswith(known)
 
     def items(self, uid: int, state: State) -> Iterator[Item]:
@@ -203,8 +194,10 @@ class Store:
             for name in files.names_in(directory):
                 item = self.item("trash", uid, f"{directory}/{name}")
                 if name.startswith(STAGING):
-                    busy = "it is being unpacked" * state.is_locked(image_lock(key := name[len(STAGING) :]))
-                    item = item.replace(kind="staging", image=key, busy=busy)
+                    busy = state.is_locked(locks.image(key := name[len(STAGING) :]))
+                    item = item.replace(
+                        kind="staging", image=key, busy="it is being unpacked" if busy else ""
+                    )
                 elif overlay := self.overlay_at(uid, item.path):
                     item = self._with_record(overlay, state)
                 elif not name.startswith(TRASH):
@@ -213,10 +206,9 @@ class Store:
                     yield with_status(item)
 
     def _with_record(self, item: Item, state: State) -> Item:
-        old = item.run and item.directory.startswith(self.old_path)
         if item.owner == NAME:
             item = item.replace(tie=read_tie(item.path))
-        if state.is_locked(prolog_lock(item.run.job) if old and item.run else overlay_lock(item.path)):
+        if state.is_locked(legacy.lock_of(self, item) or locks.overlay(item.path)):
             return item.replace(busy="it is still being made")
         record = files.read_json(f"{item.path}/record.json")
         if files.is_newer(record, FORMAT):

@@ -6,7 +6,8 @@ import errno
 import json
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import files, projects, syscalls
@@ -14,7 +15,7 @@ from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.paths import NO_FOLLOW, open_directory
 from enroot_lifecycle.policy.facts import Run
-from enroot_lifecycle.store import earlier, views
+from enroot_lifecycle.store import idmap, legacy
 from enroot_lifecycle.store.layout import FORMAT, MOUNTS, OVERLAY, RUN, TOP, lower_of, root_of
 
 # With these, directories can be renamed, hard links stay together on a write, a change of mode copies no
@@ -71,32 +72,35 @@ def make_points(path: str) -> None:
         syscalls.unmount(lower_of(path), syscalls.MNT_DETACH)
 
 
-def mount(path: str, lower: str, account: Account) -> None:
-    layers = {"lowerdir": lower, "upperdir": f"{path}/private/upper", "workdir": f"{path}/private/work"}
+def mount(path: str, lowers: Sequence[str], account: Account) -> None:
+    """The top one of `lowers` is first."""
     # Every mount of ours is nosuid and nodev, and this is the one restriction left to carry over.
     data = files.read_json(f"{path}/record.json").get("data") or path
     flags = syscalls.MS_NOEXEC if MountTable().covering(data).noexec else 0
-    # By descriptor, so that a comma or a colon in the store's path stays text.
-    opened = {option: os.open(directory, os.O_PATH | NO_FOLLOW) for option, directory in layers.items()}
-    try:
+    with ExitStack() as held:
+
+        def by_descriptor(directory: str) -> str:
+            """So that a comma or a colon in the store's path stays text."""
+            held.callback(os.close, fd := os.open(directory, os.O_PATH | NO_FOLLOW))
+            return f"/proc/self/fd/{fd}"
+
+        options = [f"lowerdir={':'.join(map(by_descriptor, lowers))}", *OPTIONS]
+        options += [f"{name}dir={by_descriptor(f'{path}/private/{name}')}" for name in ("upper", "work")]
         # An overlay writes as whoever mounted it. As root, a job could use up the blocks that are
         # reserved for root, and slurmd drains a node whose spool is full.
         syscalls.set_file_owner(account.uid)
-        every = [f"{option}=/proc/self/fd/{fd}" for option, fd in opened.items()]
-        syscalls.mount("enroot-lifecycle", root_of(path), "overlay", flags, ",".join([*every, *OPTIONS]))
-    finally:
-        syscalls.set_file_owner(os.geteuid())
-        for fd in opened.values():
-            os.close(fd)
+        held.callback(syscalls.set_file_owner, os.geteuid())
+        syscalls.mount("enroot-lifecycle", root_of(path), "overlay", flags, ",".join(options))
 
 
-def mount_on_tree(path: str, tree: str, account: Account) -> None:
-    """Through a view, unless the tree is the user's own."""
-    if (status := os.lstat(tree)).st_uid == account.uid:
-        return mount(path, tree, account)
-    views.mount(tree, view := lower_of(path), Account(uid=status.st_uid, gid=status.st_gid), account)
+def mount_on_trees(path: str, trees: Sequence[str], account: Account) -> None:
+    """They have one owner. Unless that is the user, the overlay gets one view of them all."""
+    if (status := os.lstat(trees[0])).st_uid == account.uid:
+        return mount(path, trees, account)
+    above = os.path.commonpath(trees)
+    idmap.mount(above, view := lower_of(path), Account(uid=status.st_uid, gid=status.st_gid), account)
     try:
-        mount(path, view, account)
+        mount(path, [view + tree.removeprefix(above) for tree in trees], account)
     finally:
         # The overlay has a copy of its own.
         syscalls.unmount(view, syscalls.MNT_DETACH)
@@ -108,7 +112,7 @@ def probe(path: str, account: Account, owner: Account) -> None:
     for directory in (tree := f"{path}/private/tree", f"{tree}/{TOP}"):
         os.mkdir(directory)
         os.chown(directory, owner.uid, owner.gid)
-    mount_on_tree(path, tree, account)
+    mount_on_trees(path, [tree], account)
     os.rename(f"{root_of(path)}/{TOP}", f"{root_of(path)}/renamed")
 
 
@@ -130,7 +134,7 @@ def _make(directory: str, account: Account) -> None:
 def mount_on_image(path: str, account: Account) -> None:
     """On the image that is mounted at `lower_of`. Its files go into a directory, as an entry's are."""
     root, lower = root_of(path), lower_of(path)
-    mount(path, lower, account)
+    mount(path, [lower], account)
     names = os.listdir(root)
     _make(f"{root}/{TOP}", account)
     for name in names:
@@ -167,7 +171,7 @@ def unmount(path: str, held: list[int], flags: int = 0) -> None:
     The last to let go of an overlay waits until the whole disk below is synced. So `held` gains a descriptor
     that keeps it, for `unmounting.let_go`.
     """
-    for point in (root_of(path), lower_of(path), *earlier.mount_points(path)):
+    for point in (root_of(path), lower_of(path), *legacy.mount_points(path)):
         with suppress(OSError):
             if point.endswith("/root") and os.path.ismount(point):
                 held.append(syscalls.copy_mount(point))

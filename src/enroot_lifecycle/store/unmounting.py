@@ -10,17 +10,14 @@ from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.linux import children, files, syscalls
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import overlay
-from enroot_lifecycle.store.layout import MOUNTS, Store, overlay_lock, root_of
+from enroot_lifecycle.store.layout import MOUNTS, Store, root_of
 
 # With more of these processes than that, the user's own removals wait.
 SYNCS_OF_A_USER = 64
-
-
-def sync_lock(uid: int, turn: int) -> str:
-    return f"syncing {uid} {turn}"
 
 
 def let_go(state: State, uid: int, held: Sequence[int]) -> None:
@@ -42,10 +39,10 @@ def let_go(state: State, uid: int, held: Sequence[int]) -> None:
 
 def sync_aside(state: State, uid: int, work: Callable[[], None], keep: Sequence[int] = ()) -> bool:
     """Start the work in a process of its own. False if the user has too many of them."""
-    for turn in range(SYNCS_OF_A_USER):
-        with suppress(OSError, TimedOut), (lock := state.lock(sync_lock(uid, turn), Deadline(0))):
-            children.detach(work, [lock.fd, *keep])
-            return True
+    slots = locks.slots(f"{uid} syncing", SYNCS_OF_A_USER)
+    with suppress(OSError, TimedOut), (lock := state.lock_any(slots, Deadline(0), "a slot to sync")):
+        children.detach(work, [lock.fd, *keep])
+        return True
     return False
 
 
@@ -53,7 +50,7 @@ def drop_homeless(node: Node, stores: Sequence[Store]) -> None:
     """Unmount the overlays whose directories somebody has deleted from the store."""
     for name in files.names_in(MOUNTS):
         # In this order, since an overlay's directory is made before its mount points, and goes after them.
-        if node.state.is_locked(overlay_lock(name)) or os.path.exists(f"{MOUNTS}/{name}/home"):
+        if node.state.is_locked(locks.overlay(name)) or os.path.exists(f"{MOUNTS}/{name}/home"):
             continue
         if any(
             os.path.isdir(f"{s.again().directory(uid)}/{name}") for s in stores for uid in s.again().users()

@@ -7,33 +7,34 @@ from contextlib import contextmanager
 
 from enroot_lifecycle import text
 from enroot_lifecycle.linux import files
-from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.space import space_at
-from enroot_lifecycle.policy.entries import budget_of, share_of
-from enroot_lifecycle.policy.facts import NAME, Item
-from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store.layout import LAZY, TRUSTED, Store
+from enroot_lifecycle.policy.collect import budget_of, share_of
+from enroot_lifecycle.policy.facts import NAME
+from enroot_lifecycle.state import locks
+from enroot_lifecycle.store import backends
+from enroot_lifecycle.store.backend import Source
 from enroot_lifecycle.store.overlay import NoOverlay
 
 NAMED_OVERLAYS, OTHER_OVERLAYS = 128, 512
 
 
 class Share:
-    """That of one user, who wants one more overlay, for `owner`."""
+    """That of one user, who wants one more overlay."""
 
-    def __init__(self, node: Node, store: Store, uid: int, owner: str) -> None:
-        self.node, self.store, self.uid, self.named = node, store, uid, owner == NAME
+    def __init__(self, source: Source) -> None:
+        self.node, self.store, self.deadline = source.node, source.store, source.deadline
+        self.uid, self.named = source.account.uid, source.order.owner == NAME
 
     @contextmanager
-    def taking(self, entry: str, deadline: Deadline) -> Iterator[None]:
+    def taking(self, entry: str) -> Iterator[None]:
         """For a block that makes the overlay's directory, from when on it counts."""
-        with self.node.state.lock(f"share {self.uid}", deadline):
+        with self.node.state.lock(locks.edit(f"share {self.uid}"), self.deadline):
             self.require(self._size_of(entry), entry)
             yield
 
     def require(self, size: int, entry: str = "") -> None:
         """Raise NoOverlay unless they may stand on `size` bytes more."""
-        overlays = self._overlays(self.uid)
+        overlays = self.store.overlays_of(self.uid)
         limit, which = (NAMED_OVERLAYS, "named containers") if self.named else (OTHER_OVERLAYS, "jobs")
         if sum((overlay.owner == NAME) == self.named for overlay in overlays) >= limit:
             raise NoOverlay(f"uid {self.uid} has {limit} overlays for {which}, which is the limit")
@@ -53,12 +54,8 @@ class Share:
                 "remove named containers, or have the admin raise store.budget",
             )
 
-    def _overlays(self, uid: int) -> list[Item]:
-        paths = (f"{each}/{name}" for each in self.store.directories(uid) for name in files.names_in(each))
-        return [overlay for path in paths if (overlay := self.store.overlay_at(uid, path))]
-
     def _pins_entries(self, uid: int) -> bool:
-        return any(not (overlay.image or "").startswith((TRUSTED, LAZY)) for overlay in self._overlays(uid))
+        return any(not backends.outside_the_store(str(each.image)) for each in self.store.overlays_of(uid))
 
     def _size_of(self, entry: str | None) -> int:
         """Nothing, for an image's own file."""

@@ -15,7 +15,7 @@ from enroot_lifecycle.value import Value
 SUPERBLOCK = 96
 
 
-class Image(Value):
+class ImageFile(Value):
     fd: int
     path: str  # with every link resolved
     device: int
@@ -36,7 +36,7 @@ class Image(Value):
         return f"{self.inode}:{self.size}:{self.modified}:{self.changed}"
 
 
-def describe(fd: int, shown: str) -> Image:
+def describe(fd: int, shown: str) -> ImageFile:
     # A descriptor that was opened with O_PATH, or only for writing, proves no right to read.
     if fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_PATH | os.O_ACCMODE) not in (os.O_RDONLY, os.O_RDWR):
         raise Failure(f"{shown} is not open for reading")
@@ -46,7 +46,7 @@ def describe(fd: int, shown: str) -> Image:
         raise Failure(f"{shown} is not a squashfs image", "make one with `enroot import` or mksquashfs")
     if len(superblock) < SUPERBLOCK or int.from_bytes(superblock[40:48], "little") > status.st_size:
         raise Failure(f"{shown} is truncated", "wait until it is written, or copy it again")
-    return Image(
+    return ImageFile(
         fd=fd,
         path=os.readlink(f"/proc/self/fd/{fd}"),
         device=status.st_dev,
@@ -59,7 +59,7 @@ def describe(fd: int, shown: str) -> Image:
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Image]:
+def opened(path: str) -> Iterator[ImageFile]:
     try:
         # Merely opening a device or a FIFO can block, or have an effect.
         _require_regular(os.stat(path), path)

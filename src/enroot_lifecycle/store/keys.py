@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from enroot_lifecycle.images.image import Image, opened
+from enroot_lifecycle.images.file import ImageFile, opened
 from enroot_lifecycle.linux import descriptors
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
@@ -21,7 +21,7 @@ OPEN_SECONDS = 60
 
 
 @contextmanager
-def opened_as(account: Account, path: str, deadline: Deadline) -> Iterator[Image]:
+def opened_as(account: Account, path: str, deadline: Deadline) -> Iterator[ImageFile]:
     """Even closing a file can hang on a user's FUSE mount, so call this in a process that can be left."""
     ours, theirs = socketpair(AF_UNIX, SOCK_SEQPACKET)
 
@@ -36,17 +36,17 @@ def opened_as(account: Account, path: str, deadline: Deadline) -> Iterator[Image
         )
         [fd] = descriptors.receive(ours, 1)[1]
     try:
-        yield Image(**found).replace(fd=fd)
+        yield ImageFile(**found).replace(fd=fd)
     finally:
         os.close(fd)
 
 
-def own_key(image: Image, account: Account) -> str:
+def own_key(image: ImageFile, account: Account) -> str:
     """Of an entry whose files have the user's own uid and gid. Version 1 of the store had only these."""
     return digest(f"{account.uid}:{account.gid}:{image.version}:{image.path}", 24)
 
 
-def node_key(image: Image) -> str | None:
+def shared_key(image: ImageFile) -> str | None:
     """Of the entry that serves everybody. None unless root mounted the image's file system.
 
     A file system of a user's own can report any inode, size and times, and so pose as another's image.

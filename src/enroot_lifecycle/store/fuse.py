@@ -1,4 +1,4 @@
-"""Lazy images, which squashfuse_ll reads without privilege: nothing is unpacked, and no driver sees them.
+"""The squashfuse_ll processes that read lazy images.
 
 All overlays of one user and image stand on one file system, with one reader. Monitoring takes a FUSE mount
 that is read-only, or that it may not enter, for a failed disk. So the only mount that stays is in the
@@ -14,14 +14,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.images.image import Image
+from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.linux import confine, files, programs, syscalls
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import groups_of
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline, boot_id
-from enroot_lifecycle.store.layout import LAZY, READER, lower_of
-from enroot_lifecycle.store.views import BUILDER
+from enroot_lifecycle.store.idmap import BUILDER
+from enroot_lifecycle.store.layout import READER, lower_of
 from enroot_lifecycle.text import shorten
 
 PROGRAM = "squashfuse_ll"
@@ -45,7 +45,7 @@ def require_suitable(deadline: Deadline) -> None:
         raise Failure(f"{program} is too old: it cannot show files as their user's")
 
 
-def mount(image: Image, path: str, account: Account, limits: confine.Limits, deadline: Deadline) -> None:
+def mount(image: ImageFile, path: str, account: Account, limits: confine.Limits, deadline: Deadline) -> None:
     """Mount the image for the overlay at `path`. The caller holds a lock on this user's lazy images."""
     readers = _readers(os.path.dirname(path))
     for other, reader in readers.items():
@@ -79,7 +79,7 @@ def _readers(directory: str) -> dict[str, str]:
     found = {}
     for name in files.names_in(directory):
         with suppress(OSError):
-            if f".{LAZY}" in name and os.lstat(link := f"{directory}/{name}/{READER}").st_mtime != LEFT:
+            if os.lstat(link := f"{directory}/{name}/{READER}").st_mtime != LEFT:
                 found[f"{directory}/{name}"] = os.readlink(link)
     return found
 
@@ -96,7 +96,7 @@ def _join(other: str, reader: str, path: str, deadline: Deadline) -> bool:
         if other in _readers(os.path.dirname(path)):
             in_child(copy_mount, deadline, f"joining {PROGRAM}")
             return True
-    release(path)
+    leave(path)
     return False
 
 
@@ -127,7 +127,7 @@ def _namespace_of(reader: str) -> Iterator[None]:
 
 
 def _start(
-    image: Image, path: str, account: Account, runner: Account, limits: confine.Limits, deadline: Deadline
+    image: ImageFile, path: str, account: Account, runner: Account, limits: confine.Limits, deadline: Deadline
 ) -> None:
     program, lower = find_program(), lower_of(path)
     with open("/dev/fuse", "r+b", buffering=0) as device, open(os.memfd_create(PROGRAM), "rb") as complaints:
@@ -158,7 +158,7 @@ def _start(
             in_child(lambda: _keep_mount(reader, lower), deadline, f"sharing {PROGRAM}")
         except Failure as error:
             syscalls.unmount(lower, syscalls.MNT_FORCE | syscalls.MNT_DETACH)
-            release(path)
+            leave(path)
             said = os.fsdecode(os.pread(complaints.fileno(), 400, 0)).strip()
             raise Failure(f"{PROGRAM} failed: {shorten(said, 200) or error.message}") from None
 
@@ -177,7 +177,7 @@ def _state(reader: str) -> str | None:
     return None
 
 
-def release(path: str) -> None:
+def leave(path: str) -> None:
     """Once the overlay's mount is gone. The link goes last, so that this can be killed and run again."""
     with suppress(FileNotFoundError):
         reader = os.readlink(link := f"{path}/{READER}")

@@ -5,19 +5,23 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from enroot_lifecycle.cleanup.trash import delete_trash
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files, removal
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import TRASH
-from enroot_lifecycle.linux.space import space_at
-from enroot_lifecycle.policy import entries as policy
+from enroot_lifecycle.linux.space import Amount, space_at
+from enroot_lifecycle.policy import collect, space
 from enroot_lifecycle.policy.facts import Decision, Item
-from enroot_lifecycle.state import records
+from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import cover, earlier, entries, overlay, unmounting
-from enroot_lifecycle.store.layout import READER, USE, Store, image_lock
+from enroot_lifecycle.store import backends, cover, entries, legacy, overlay, unmounting
+from enroot_lifecycle.store.layout import USE, Store
+from enroot_lifecycle.store.trash import delete_trash
+
+# For clearing up after work whose own time has run out.
+TIDY_SECONDS = 5
 
 
 class Collector:
@@ -29,7 +33,7 @@ class Collector:
         held: list[int] = []
         for decision in decisions:
             item, began = decision.item, time.monotonic()
-            if not (item.image and item.path.startswith((f"{self.store.path}/", f"{self.store.old_path}/"))):
+            if not (item.image and item.path.startswith(tuple(f"{each}/" for each in self.store.layouts))):
                 continue
             others = {uid: entries.source_for(self.store, uid, item) for uid in item.users if uid != item.uid}
             try:
@@ -48,38 +52,38 @@ class Collector:
         if held:
             unmounting.let_go(self.node.state, item.uid, held)
 
-    def take_down(self, path: str, deadline: Deadline) -> None:
+    def abandon(self, path: str) -> None:
+        """Remove an overlay that never got a name. What this leaves, an epilog or a sweep takes."""
         held: list[int] = []
-        try:
+        uid, deadline = int(os.path.basename(os.path.dirname(path))), Deadline(TIDY_SECONDS)
+        with suppress(OSError, Failure):
             self._take_down(path, held, deadline)
-        finally:
-            unmounting.let_go(self.node.state, int(os.path.basename(os.path.dirname(path))), held)
+        unmounting.let_go(self.node.state, uid, held)
+        self.empty_trash([uid], deadline, quietly=True)
 
     def _take_down(self, path: str, held: list[int], deadline: Deadline) -> None:
         overlay.unmount(path, held)
-        if os.path.lexists(f"{path}/{READER}"):
-            from enroot_lifecycle.store import lazy
-
-            lazy.release(path)
+        if (item := self.store.overlay_at(0, path)) and (name := backends.outside_the_store(str(item.image))):
+            backends.load(name).collect(path)
         if os.path.lexists(path):
             removal.to_trash(path, deadline)
 
     def _discard_entry(self, item: Item, deadline: Deadline) -> bool:
         assert item.image
         try:
-            lock = self.node.state.lock(image_lock(item.image), Deadline(0))
+            lock = self.node.state.lock(locks.image(item.image), Deadline(0))
         except TimedOut:
             # Somebody wants it again.
             return False
         with lock:
-            if item.kind == "image" and policy.is_pinned(item.image, self.store.pins()):
+            if item.kind == "image" and item.image in self.store.pins():
                 return False
             notes = [f"{self.store.directory(uid)}/{USE}{item.image}" for uid in self.store.users()]
             notes = list(filter(os.path.lexists, notes))
             if not item.broken and any(os.lstat(note).st_mtime > item.last_use for note in notes):
                 return False
             if there := os.path.lexists(item.path):
-                earlier.unbind(item.path)
+                legacy.unbind(item.path)
                 removal.to_trash(item.path, deadline)
             cover.forget(item.path)
             for note in notes:
@@ -96,17 +100,29 @@ class Collector:
         self.discard(decisions, deadline)
         self.empty_trash({0, *(decision.item.uid for decision in decisions)} if decisions else (), deadline)
 
-    def trim(self, deadline: Deadline) -> None:
-        """Remove the entries whose time has come, and bring the store back within its budget."""
-        judged = self.judge()
-        self.evict([*(d for d in judged if d.remove), *policy.over_budget(judged, self.budget())], deadline)
+    def collect(self, deadline: Deadline, wanted: Amount | None = None, newcomer: Item | None = None) -> bool:
+        """Remove the entries that are due, then those past the budget, then those whose room is needed.
 
-    def budget(self) -> int:
-        return policy.budget_of(self.settings, space_at(self.store.top).capacity)
+        Returns whether the disk's margin is now free, with `wanted` besides for the `newcomer`.
+        """
+
+        def pressure() -> str | None:
+            if space.below_margin(space_at(self.store.top), wanted or Amount()):
+                return "a new container needs the room" if newcomer else "the disk is nearly full"
+            return None
+
+        if pressure():
+            self.empty_trash(self.store.users(), deadline)
+        budget = collect.budget_of(self.settings, space_at(self.store.top).capacity)
+        for decision in collect.victims(self.judge(), budget, "the store", pressure, newcomer):
+            if deadline.is_over():
+                break
+            self.evict([decision], deadline)
+        return not pressure()
 
     def judge(self) -> list[Decision]:
         state, users = self.node.state, self.store.users()
         found = list(entries.every_entry(self.store))
         overlays = [item for uid in users for item in self.store.items(uid, state) if item.kind == "overlay"]
         at_work = {uid for uid in users if self.store.in_ram and records.live(state, uid, self.node.boot)}
-        return policy.judge(found, overlays, at_work, self.settings, self.node.situation())
+        return collect.mark_entries(found, overlays, at_work, self.settings, self.node.situation())

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from enroot_lifecycle.cleanup.pressure import give_way
 from enroot_lifecycle.images.room import NoRoom
 from enroot_lifecycle.linux import children
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.linux.space import Amount, lacking, space_at
 from enroot_lifecycle.policy.facts import Item
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store.collector import Collector
 from enroot_lifecycle.store.layout import Store
 
 QUESTION = "room"
@@ -23,7 +24,7 @@ QUESTION = "room"
 YIELD_SECONDS = 30
 
 
-class Room:
+class SpaceClaim:
     """One piece of work's claim on a disk. If not all claims can be met, the latest gives up first.
 
     The work runs in a child, which keeps the descriptor `answers` and calls `ask`. Its parent passes what the
@@ -37,7 +38,7 @@ class Room:
         self.refused = False
         self._token = os.urandom(8).hex()
 
-    def __enter__(self) -> Room:
+    def __enter__(self) -> SpaceClaim:
         state = self.node.state
         with ExitStack() as held:
             self._disk = held.enter_context(open_directory(self.directory)).fd
@@ -45,8 +46,8 @@ class Room:
             self.answers, self._answering = os.pipe()
             held.callback(os.close, self.answers)
             held.callback(os.close, self._answering)
-            with state.lock("room", self.deadline):
-                held.enter_context(state.lock(f"room {self._token}", self.deadline))
+            with state.lock(locks.edit("room"), self.deadline):
+                held.enter_context(state.lock(locks.task(f"room {self._token}"), self.deadline))
                 state.write_note("room", **self._claims() | {self._token: {"device": self._device}})
             self._held = held.pop_all()
         return self
@@ -65,9 +66,9 @@ class Room:
             others_may_yield = self._has_later_claims()
             for store in Store.find_all(node.settings.paths, node.state.mounts, node.state):
                 if os.stat(store.top).st_dev == self._device:
-                    give_way(node, store, self.deadline, "a new container needs the room", wanted, newcomer)
+                    Collector(node, store).collect(self.deadline, wanted, newcomer)
             if missing := lacking(space_at(self._disk), wanted):
-                if not (others_may_yield and patience.left()):
+                if not others_may_yield or patience.is_over():
                     self.refused = True
                     raise NoRoom(self.what, missing)
                 time.sleep(GLANCE_SECONDS)
@@ -90,7 +91,9 @@ class Room:
         """In the order of their making. Each counts for as long as its lock is held."""
         state = self.node.state
         return {
-            token: claim for token, claim in state.note("room").items() if state.is_locked(f"room {token}")
+            token: claim
+            for token, claim in state.note("room").items()
+            if state.is_locked(locks.task(f"room {token}"))
         }
 
     def _has_later_claims(self) -> bool:
@@ -103,6 +106,6 @@ def reserved(
     node: Node, uid: int, what: str, staging: str, wanted: Amount, deadline: Deadline
 ) -> Iterator[None]:
     """For a copy into `staging`, whose size has been measured."""
-    with Room(node, uid, what, os.path.dirname(staging), deadline) as room:
+    with SpaceClaim(node, uid, what, os.path.dirname(staging), deadline) as room:
         room.make(wanted)
         yield

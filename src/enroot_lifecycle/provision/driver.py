@@ -1,0 +1,188 @@
+"""The one way to a container, for the prolog, the service, `ensure`, `warm` and `stage`.
+
+It holds the only list of fall-backs: an overlay from each backend in turn, and then a plain directory.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from enroot_lifecycle.config.template import fixed_part, in_home
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.images.file import ImageFile
+from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.mounts import IN_RAM
+from enroot_lifecycle.linux.paths import open_directory
+from enroot_lifecycle.policy.facts import EXTRACT, FOUND, NAME, Made
+from enroot_lifecycle.provision import plain
+from enroot_lifecycle.stack import pyxis, reference, slurmd
+from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store import backends, job_namespaces, named, overlay
+from enroot_lifecycle.store.backend import Image, Order, Source
+from enroot_lifecycle.store.collector import TIDY_SECONDS
+from enroot_lifecycle.store.keys import opened_as
+from enroot_lifecycle.store.layout import root_of
+from enroot_lifecycle.store.overlay import NoOverlay
+from enroot_lifecycle.store.share import Share
+from enroot_lifecycle.value import Value
+
+# Gets the container's path, and gives it its name with the user's rights, or raises. A named container is
+# mounted on its name instead, once this has agreed.
+Publish = Callable[[str], None]
+
+
+class Fetched(Value):
+    file: ImageFile
+    path: str  # by which it was opened
+    note: str = ""
+    warning: str = ""
+
+
+@contextmanager
+def fetch(node: Node, order: Order, image: str, deadline: Deadline, may_import: bool) -> Iterator[Fetched]:
+    """Open a file, or a registry's image by way of the cache, with the user's rights."""
+    with ExitStack() as held:
+        path, note, warning = image, "", ""
+        if not reference.is_file(image):
+            from enroot_lifecycle.images.fetch import leased_for
+            from enroot_lifecycle.store import slots
+
+            job = order.record.leader or order.record.run.job or None
+            with slots.take(node.state, order.account.uid, image, deadline):
+                cached = held.enter_context(
+                    leased_for(order.account, node.settings, image, job, deadline, may_import)
+                )
+            path, note, warning = cached.path, f"{reference.identity(image)}: {cached.how}", cached.warning
+        file = held.enter_context(opened_as(order.account, path, deadline))
+        yield Fetched(file=file, path=path, note=note, warning=warning)
+
+
+def make(node: Node, order: Order, file: ImageFile, publish: Publish, deadline: Deadline, by: str) -> Made:
+    """`by` is "prolog", "service" or "step". A step unpacks for itself, so it gets NoOverlay instead."""
+    if node.settings.precreate.strategy == EXTRACT:
+        why = "precreate.strategy asks for plain directories"
+    elif order.owner == NAME and by == "prolog":
+        why = "the container outlives the job, so an overlay needs the service"
+    elif os.geteuid():
+        why = "only root can mount an overlay"
+    else:
+        try:
+            return _overlay(Source(node, order, file, deadline), publish)
+        except NoOverlay as error:
+            if by == "step":
+                raise
+            if node.settings.precreate.strategy == "overlay":
+                hint = 'set precreate.strategy to "auto" to fall back on unpacking'
+                raise Failure(error.message, hint) from None
+            why = f"no overlay here: {error.message}"
+    if by == "step":
+        raise NoOverlay(why)
+    if not plain.make(node, order, file, deadline):
+        return Made(strategy=FOUND, reason="another job unpacked it meanwhile")
+    return Made(strategy=EXTRACT, reason=f"unpacked {file.path} with the extract strategy; {why}")
+
+
+def make_ready(node: Node, order: Order, file: ImageFile, deadline: Deadline) -> Made:
+    """For an order with no name: do now what the image's first container would have to wait for."""
+    return make(node, order, file, lambda _: None, deadline, "step")
+
+
+def _overlay(source: Source, publish: Publish) -> Made:
+    if source.order.name and (harm := _harm_of_an_overlay(source)):
+        raise NoOverlay(harm)
+    for name in backends.NAMES:
+        attempt = _Attempt(source, name, publish)
+        try:
+            if made := attempt.run():
+                return made
+        except NoOverlay as error:
+            # A caller that has been offered one container cannot be offered another.
+            if attempt.offered or name == backends.NAMES[-1]:
+                raise
+            source.notes.append(f"not mounted as a {name} image: {error.message}")
+    raise NoOverlay("no backend takes this image")
+
+
+def _harm_of_an_overlay(source: Source) -> str | None:
+    """Why it would be worse than what stock gives."""
+    node, order, store, data = source.node, source.order, source.store, str(source.order.record.data)
+    in_jobs_scope = node.settings.pyxis.container_scope == "job" or (
+        pyxis.own_form_job(order.name, "job") and not pyxis.own_form_job(order.name, "global")
+    )
+    if in_jobs_scope and not slurmd.epilog_finds_wrapper():
+        return "Pyxis's epilog cannot reach the wrapper, and enroot may fail to remove an overlay"
+    # Such as a ZFS dataset or a Btrfs subvolume for each user.
+    with suppress(OSError, Failure), open_directory(data) as opened:
+        if not in_home(template := node.settings.paths.data) and opened.status.st_dev not in (
+            os.stat(fixed_part(template)).st_dev,
+            os.stat(store.top).st_dev,
+        ):
+            return f"{data} has a file system of its own, whose limit an overlay would escape"
+    if order.owner != NAME:
+        return None
+    if store.in_ram and node.state.mounts.covering(data).kind not in IN_RAM:
+        return "a named container outlives a reboot, and the store is in RAM"
+    return named.harm_of_a_mount(node, source.binds, source.account, data)
+
+
+class _Attempt:
+    """With one backend. For an order with no name, the overlay is only tried."""
+
+    def __init__(self, source: Source, backend: str, publish: Publish) -> None:
+        self.source, self.node, self.order, self.account = source, source.node, source.order, source.account
+        self.strategy, self.backend, self.publish = backend, backends.load(backend)(source), publish
+        self.offered = False
+
+    def run(self) -> Made | None:
+        source, image = self.source, None
+        try:
+            with ExitStack() as building:
+                with self.backend.prepare() as image:
+                    if not image:
+                        return None
+                    entry = image.entries[0].name
+                    path = building.enter_context(source.new_overlay(entry, keep=bool(self.order.name)))
+                    self._lay_out(path, entry)
+                self.backend.mount(image, path)
+                if self.order.name:
+                    self._publish(path)
+            if self.order.name:
+                self.backend.finish(image)
+        finally:
+            if image and image.is_new:
+                source.collector.collect(Deadline(max(source.deadline.left(), TIDY_SECONDS)))
+        self._require_kept(image)
+        reason = "; ".join([f"overlay on {image.description}", *source.notes])
+        return Made(
+            strategy=self.strategy, reason=reason, notes=source.notes, entry=entry, unpacked=image.is_new
+        )
+
+    def _place(self) -> str:
+        spelled = self.account.expand(self.node.settings.paths.data)
+        return overlay.place_of(spelled, str(self.order.record.data), self.order.name, self.node.state.mounts)
+
+    def _lay_out(self, path: str, entry: str) -> None:
+        order, data = self.order, str(self.order.record.data)
+        if not order.name:
+            return overlay.lay_out(path, self.account)
+        facts = {"name": order.name, "data": data, "place": self._place(), "source": self.source.file.path}
+        facts |= {"disk": self.node.state.mounts.covering(data).point, "owner": order.owner, "entry": entry}
+        with Share(self.source).taking(entry):
+            overlay.lay_out(path, self.account, job=order.record.run.job, **facts)
+
+    def _publish(self, path: str) -> None:
+        node, uid, deadline = self.node, self.account.uid, self.source.deadline
+        target = overlay.arrange(path, place := self._place(), self.account)
+        job_namespaces.show(node, uid, root_of(path))
+        self.offered = True
+        self.publish(target)
+        if self.order.owner == NAME:
+            with node.state.lock_user(uid, deadline), open_directory(str(self.order.record.data)) as data:
+                named.Names(node, self.account, data.fd, deadline).publish(path, place)
+
+    def _require_kept(self, image: Image) -> None:
+        if not self.order.name and not all(os.path.isdir(each.path) for each in image.entries if each.path):
+            hint = "have the admin raise store.budget"
+            raise Failure(f"{self.source.file.shown} does not fit in the store's budget", hint)
