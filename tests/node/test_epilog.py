@@ -233,7 +233,7 @@ def test_epilogs_that_come_together_share_one_look_at_the_processes(site, image)
         site.prolog(job, comment=f"enroot:main={image}")
     waiting = [site.trace("epilog", job).run_to("os.rename", ".ended") for job in range(1, 9)]
     for epilog in waiting:
-        epilog.run_to("create", "/lock")
+        epilog.run_to("take", "user")
     waiting[0].finish()
     assert site.leftovers() == []
     for epilog in waiting[1:]:

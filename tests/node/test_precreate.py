@@ -101,7 +101,7 @@ def test_the_rename_never_replaces(site, image):
 
 def test_two_jobs_that_ask_for_one_name_unpack_it_once(site, image):
     first = site.trace("prolog", 7, **{NAME: "mine", IMAGE: image}).run_to("Popen", "-dest")
-    second = site.trace("prolog", 8, **{NAME: "mine", IMAGE: image}).run_to("take", "turn")
+    second = site.trace("prolog", 8, **{NAME: "mine", IMAGE: image}).run_to("take", "slot")
     first.finish()
     assert not any("-dest" in step for step in iter(second.step, None))
     second.close()

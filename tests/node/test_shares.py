@@ -111,10 +111,10 @@ def test_pressure_takes_from_who_is_over_their_share_and_nothing_in_vain(
     )
 
 
-# Turns
+# Slots
 
 
-def take_turns(held, site, uids):
+def take_slots(held, site, uids):
     state = State(str(site.state))
     for uid in uids:
         for number in range(slots.OF_A_USER):
@@ -124,14 +124,14 @@ def take_turns(held, site, uids):
 
 @pytest.mark.parametrize("work", ["overlay", "extract", "import"])
 @pytest.mark.parametrize("bound", ["user", "node"])
-def test_every_unpacking_and_import_outside_a_job_waits_for_a_turn(site, image, work, bound):
+def test_every_unpacking_and_import_outside_a_job_waits_for_a_slot(site, image, work, bound):
     site.configure(precreate={"strategy": "auto" if work == "import" else work, "timeout": "3s"})
     others = range(2000, 2000 + slots.OF_THE_NODE // slots.OF_A_USER)
     with ExitStack() as held:
-        take_turns(held, site, [ANA.uid] if bound == "user" else others)
+        take_slots(held, site, [ANA.uid] if bound == "user" else others)
         site.call("prolog", 1, ANA, f"enroot:main={'localhost/none' if work == 'import' else image}")
         assert site.names() == []
-        wanted = f"turns of uid {ANA.uid}" if bound == "user" else "a turn on the node"
+        wanted = f"slots of uid {ANA.uid}" if bound == "user" else "a slot on the node"
         assert wanted in site.reasons("refused")
         if bound == "user":
             site.configure(precreate={"timeout": "10m"})
@@ -139,7 +139,7 @@ def test_every_unpacking_and_import_outside_a_job_waits_for_a_turn(site, image, 
             assert site.names(BEN) == ["pyxis_main_2"]
 
 
-def test_requests_for_one_thing_hold_one_turn_between_them(site):
+def test_requests_for_one_thing_hold_one_slot_between_them(site):
     with ExitStack() as held:
         held.enter_context(slots.take(state := State(str(site.state)), ANA.uid, "one", Deadline(0)))
         with pytest.raises(TimedOut):
@@ -148,9 +148,9 @@ def test_requests_for_one_thing_hold_one_turn_between_them(site):
             held.enter_context(slots.take(state, ANA.uid, str(number), Deadline(0)))
 
 
-def test_a_warm_container_needs_no_turn(site, image):
+def test_a_warm_container_needs_no_slot(site, image):
     site.cli("warm", image)
     with ExitStack() as held:
-        take_turns(held, site, [ANA.uid, 2000, 2001, 2002])
+        take_slots(held, site, [ANA.uid, 2000, 2001, 2002])
         site.call("prolog", 1, ANA, f"enroot:main={image}")
     assert os.path.islink(site.data() / "pyxis_main_1")

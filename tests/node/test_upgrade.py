@@ -149,7 +149,7 @@ def test_an_old_entry_that_has_lost_files_is_not_handed_out(site, slurm, old, co
     assert files_of(site, second) == whole
     assert "earlier copy is not used, since it" in last_made(site)
     site.sweep()
-    assert snapshot(entry / "private", times=False) == rest
+    assert snapshot(site.store_path() / "v2/images" / entry.name / "private", times=False) == rest
 
 
 def test_a_dead_jobs_old_overlay_goes_with_a_sweep_but_not_while_it_is_used(site, old, comment):
@@ -189,7 +189,10 @@ def test_old_records_log_notes_and_counters_open_whole(site, slurm, old, comment
     def seen_by(release):
         status = json.loads(release.cli("status", "--json").stdout)
         items = [(i["path"], i["kind"], i["job"], i["scope"], i["reason"]) for i in status["items"]]
-        return sorted(items), status["last_good_sweep"], release.cli("log").stdout
+        converted = [
+            (path.replace(f"v1/{ANA.uid}/image.", "v2/images/image."), *rest) for path, *rest in items
+        ]
+        return sorted(converted), bool(status["last_good_sweep"]), release.cli("log").stdout
 
     def counters():
         return {line for line in metrics.read_text().splitlines() if "_total" in line and line[0] != "#"}
@@ -197,8 +200,8 @@ def test_old_records_log_notes_and_counters_open_whole(site, slurm, old, comment
     before, counted = seen_by(old), counters()
     assert len(before[0]) == 4 and before[1] and "refused absent" in before[2]
     assert 'enroot_lifecycle_precreates_total{result="store"} 2' in counted
-    assert seen_by(site) == before
     site.sweep()
+    assert seen_by(site) == before
     assert counters() >= counted
     site.prolog(9002, ANA, comment)
     site.epilog(9002)

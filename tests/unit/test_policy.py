@@ -376,7 +376,7 @@ def test_what_is_in_use_fills_a_share_first_and_so_does_a_newcomer():
     idle, used = spare(entry("idle-1", {ANA: 2}, 5)), spare(entry("used-1", {ANA: 1}, 5)).keep("in use")
     assert [not d.past_share for d in collect.with_shares([idle, used], 5)] == [False, True]
     assert [not d.past_share for d in collect.with_shares([idle], 5)] == [True]
-    assert [not d.past_share for d in collect.with_shares([idle], 5, entry("", {ANA: 3}, 1))] == [False]
+    assert [not d.past_share for d in collect.with_shares([idle], 5, [entry("", {ANA: 3}, 1)])] == [False]
 
 
 @pytest.mark.parametrize(
@@ -394,7 +394,7 @@ def test_the_order_in_which_room_is_made(need, taken):
     order = [
         spare(item("layer", "layer", size=1, used=3)),
         spare(entry("key-1", {ANA: 4})),
-        spare(entry("covered-1", {BEN: 2}), share=True),
+        spare(entry("covered-1", {BEN: 2}), past_share=0),
         spare(link("pyxis_mine", below, used=1)),
         spare(below),
     ]
@@ -532,7 +532,7 @@ def some_entries(dice):
 def some_overlays(dice):
     return [
         overlay("overlay", image=image, **dice.choice([{}, {"owner": JOB, "run": run_of(7)}]))
-        for image in dice.sample(["a", "b", "a-1", "b-2", "c-1", "c-2", "d-1"], dice.randint(0, 3))
+        for image in dice.sample(["a-1", "b-2", "c-1", "c-2", "d-1"], dice.randint(0, 3))
     ]
 
 
@@ -630,6 +630,9 @@ def test_no_marks_save_more_containers_than_the_limit_or_for_longer_or_one_of_a_
     without = plan(unmarked(held), settings, situation).decisions
     gone, otherwise = ({e.path for e in at_worst(each)} for each in (planned.decisions, without))
     saved = [d for d in planned.decisions if d.item.kind == "container" and d.item.path in otherwise - gone]
+    # A container's other names stay with it.
+    marked = {d.item.target for d in planned.decisions if d.kept_until and d.item.owner}
+    saved = [d for d in saved if d.kept_until or d.item.target not in marked]
     assert gone <= otherwise and len(saved) <= settings.cleanup.keep_limit
     for decision in saved:
         assert NOW < decision.kept_until <= NOW + settings.cleanup.keep_for

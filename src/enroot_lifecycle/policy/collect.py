@@ -72,11 +72,11 @@ def victims(
     budget: int,
     what: str,
     pressure: Callable[[], str | None] = lambda: None,
-    newcomer: Item | None = None,
+    newcomers: Iterable[Item] = (),
 ) -> Iterator[Decision]:
     """What must go from `what`, in order. `pressure` says why more must go, after each has been removed."""
     excess = sum(decision.item.size or 0 for decision in decisions if not decision.remove) - budget
-    for decision in in_order_of_going(with_shares(decisions, budget, newcomer)):
+    for decision in in_order_of_going(with_shares(decisions, budget, newcomers)):
         if not decision.remove:
             over = excess > 0 and decision.past_share
             if not (reason := f"{what} is over its budget of {size(budget)}" if over else pressure()):
@@ -96,13 +96,13 @@ def share_of(budget: int, users: Collection[int]) -> int:
     return budget // max(1, len(users))
 
 
-def with_shares(decisions: Sequence[Decision], budget: int, newcomer: Item | None = None) -> list[Decision]:
+def with_shares(decisions: Sequence[Decision], budget: int, newcomers: Iterable[Item] = ()) -> list[Decision]:
     """Fill each user's equal share of the budget: with what is in use first, and then the latest used.
 
-    `newcomer` is an entry that is about to be made.
+    `newcomers` are the entries that are being made.
     """
     staying = [decision for decision in decisions if not decision.remove]
-    staying += [Decision(item=newcomer, remove=False, reason="")] if newcomer else []
+    staying += [Decision(item=item, remove=False, reason="") for item in newcomers]
     users = {uid for decision in staying for uid in decision.item.users}
     past: dict[str, list[int]] = {}
     for uid in users:

@@ -33,7 +33,7 @@ def make(node: Node, order: Order, file: ImageFile, deadline: Deadline) -> bool:
             limits=limits,
         )
         contents = squashfs.Contents(**listed)
-        claim.likely_size = contents.size
+        claim.expect(contents.size)
         claim.make(Amount())
         return as_user(
             account,

@@ -89,7 +89,7 @@ def _unpack(
             limits=limits.writing(image.size, tree),
         )
         contents = squashfs.Contents(**listed)
-        room.likely_size = contents.size
+        room.expect(contents.size)
         as_builder(
             lambda: squashfs.unpack(image, contents, f"./{TOP}", limits.cpus, deadline, room.ask),
             on_progress=room.hear,

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files, removal
@@ -15,6 +16,7 @@ from enroot_lifecycle.linux.space import Amount, space_at
 from enroot_lifecycle.policy import collect, space
 from enroot_lifecycle.policy.facts import Decision, Item
 from enroot_lifecycle.state import locks, records
+from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import backends, cover, entries, legacy, overlay, unmounting
 from enroot_lifecycle.store.layout import USE, Store
@@ -22,6 +24,12 @@ from enroot_lifecycle.store.trash import delete_trash
 
 # For clearing up after work whose own time has run out.
 TIDY_SECONDS = 5
+
+
+def claims_on(state: State, device: int | None = None) -> dict[str, Any]:
+    """Each `SpaceClaim`, in the order of their making. It counts for as long as its lock is held."""
+    claims = (each for each in state.note("room").items() if device in (None, each[1]["device"]))
+    return {token: claim for token, claim in claims if state.is_locked(locks.task(f"room {token}"))}
 
 
 class Collector:
@@ -100,21 +108,32 @@ class Collector:
         self.discard(decisions, deadline)
         self.empty_trash({0, *(decision.item.uid for decision in decisions)} if decisions else (), deadline)
 
-    def collect(self, deadline: Deadline, wanted: Amount | None = None, newcomer: Item | None = None) -> bool:
+    def collect(self, deadline: Deadline, wanted: Amount | None = None) -> bool:
         """Remove the entries that are due, then those past the budget, then those whose room is needed.
 
-        Returns whether the disk's margin is now free, with `wanted` besides for the `newcomer`.
+        Returns whether the disk's margin is now free, with `wanted` besides.
         """
+        newcomers = [
+            Item(
+                kind="image",
+                uid=claim["uid"],
+                directory="",
+                name="",
+                size=claim["size"],
+                users={claim["uid"]: time.time()},
+            )
+            for claim in claims_on(self.node.state, os.stat(self.store.top).st_dev).values()
+            if "uid" in claim
+        ]
 
         def pressure() -> str | None:
             if space.below_margin(space_at(self.store.top), wanted or Amount()):
-                return "a new container needs the room" if newcomer else "the disk is nearly full"
+                return "a new container needs the room" if newcomers else "the disk is nearly full"
             return None
 
-        if pressure():
-            self.empty_trash(self.store.users(), deadline)
+        self.empty_trash(self.store.users() if pressure() else [0], deadline, quietly=not pressure())
         budget = collect.budget_of(self.settings, space_at(self.store.top).capacity)
-        for decision in collect.victims(self.judge(), budget, "the store", pressure, newcomer):
+        for decision in collect.victims(self.judge(), budget, "the store", pressure, newcomers):
             if deadline.is_over():
                 break
             self.evict([decision], deadline)

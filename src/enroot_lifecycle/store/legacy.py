@@ -86,6 +86,7 @@ def convert_entry(node: Node, store: Store, uid: int, key: str, deadline: Deadli
         meta = files.read_json(f"{old}/meta.json")
         if files.is_newer(meta, 1) or os.path.lexists(store.entry(key)):
             return
+        store.make_directories()
         used = os.stat(f"{old}/private" if os.path.isdir(f"{old}/private") else old).st_mtime
         # Without an index, it counts as having lost files.
         if entries.count_files(old, deadline) == meta.get("inodes"):
@@ -93,6 +94,5 @@ def convert_entry(node: Node, store: Store, uid: int, key: str, deadline: Deadli
             integrity.write_index(old, deadline)
         entry = store.item("image", uid, old).replace(image=key, size=meta.get("size"))
         entries.note_use(store, uid, entry, meta.get("source", ""), used)
-        store.make_directories()
         # Its meta.json reads the same in both versions, and keeps its format, so no kill can leave a mixture.
         os.rename(old, store.entry(key))

@@ -19,6 +19,7 @@ from enroot_lifecycle.linux import children, files, syscalls
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import NO_FOLLOW
+from enroot_lifecycle.policy.facts import NAME
 from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.store import overlay, slots
 from enroot_lifecycle.store.backend import Backend, Image, Source
@@ -53,7 +54,9 @@ class Mounted(Backend):
     @contextmanager
     def prepare(self) -> Iterator[Image | None]:
         try:
-            image = self.image() if self.source.shared_key and not self.source.order.lasting else None
+            # A named container must not stand on a file that may vanish.
+            lasting = self.source.order.lasting or self.source.order.owner == NAME
+            image = self.image() if self.source.shared_key and not lasting else None
             if image and self.fixes.obstacle:
                 raise Failure(self.fixes.obstacle)
         except Failure as error:
