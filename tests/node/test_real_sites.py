@@ -96,7 +96,7 @@ def test_a_store_whose_parent_is_opened_is_emptied_once_it_holds_no_container(si
     container, first = request(site, job := slurm.allocate(), image), site.store_place()
     (site.disk / "data").chmod(0o777)
     site.sweep()
-    assert (container / "etc/release").exists() and str(first) in purge.holdings(site.settings)
+    assert (container / "etc/release").exists() and str(first) in purge.inventory(site.settings)
     [finding] = node.store_stranded(look())
     mend(finding)
     site.epilog(job)

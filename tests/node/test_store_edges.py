@@ -83,7 +83,7 @@ def test_a_sweep_removes_the_entry_that_its_dry_run_named(site, image):
 def test_one_purge_frees_a_dead_jobs_overlay_and_its_entry(site, image):
     site.prolog(9001, ANA, f"enroot:main={image}")
     purge.free(site.settings, "n1", dry_run=False)
-    assert purge.holdings(site.settings) == {}
+    assert purge.inventory(site.settings) == {}
 
 
 def test_each_user_reads_of_an_entrys_removal_under_the_path_that_they_gave(site, image):

@@ -9,7 +9,7 @@ from enroot_lifecycle.config.settings import Cleanup, Pyxis, Settings, StoreSect
 from enroot_lifecycle.linux.files import TEMPORARY
 from enroot_lifecycle.linux.space import Amount, Space
 from enroot_lifecycle.policy import collect, ownership, space
-from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Decision, Holdings, Item, Record, Run, Situation
+from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Decision, Inventory, Item, Record, Run, Situation
 from enroot_lifecycle.policy.plan import debris, plan
 
 ANA, BEN, CY = 1500, 1501, 1502
@@ -63,12 +63,12 @@ def entry(name, users, size=1, **fields):
     return item(name, "image", image=name, users=users, size=size, used=used, uid=uid, **fields)
 
 
-def holdings(items, records=(), **fields):
-    return Holdings(uid=ANA, items=items, records=records, **{"listed": [DATA], **fields})
+def inventory(items, records=(), **fields):
+    return Inventory(uid=ANA, items=items, records=records, **{"listed": [DATA], **fields})
 
 
 def decide(items, records=(), situation=SWEEP, settings=None, **fields):
-    return plan(holdings(items, records, **fields), settings or rules(), situation).decisions
+    return plan(inventory(items, records, **fields), settings or rules(), situation).decisions
 
 
 def going(decisions):
@@ -107,21 +107,21 @@ def test_the_grounds_on_which_a_container_is_a_jobs(name, record, scope, ground)
 
 def test_ending_a_job_fixes_what_was_its_own_and_touches_no_other():
     others = [live(8), live(7, started=2, foreign=True)]
-    before = holdings([item("pyxis_7.0"), item("pyxis_8.0"), item("pyxis_mine")], [live(7), *others])
+    before = inventory([item("pyxis_7.0"), item("pyxis_8.0"), item("pyxis_mine")], [live(7), *others])
     after = ownership.end_job(before, 7, "global", BOOT, UPTIME)
     assert after.records == [over(7, ended=UPTIME, left=["pyxis_7.0"]), *others]
     assert going(decide([*after.items, item("pyxis_7.1")], after.records[:2], HOOK)) == ["pyxis_7.0"]
 
 
 def test_a_failed_listing_does_not_make_an_ended_job_forget_its_containers():
-    after = ownership.end_job(holdings([], [live(7)], problems=["I/O error"]), 7, "global", BOOT, UPTIME)
+    after = ownership.end_job(inventory([], [live(7)], problems=["I/O error"]), 7, "global", BOOT, UPTIME)
     assert plan(after, rules(), SWEEP).spent == []
     assert going(decide([item("pyxis_7.0")], after.records, HOOK)) == ["pyxis_7.0"]
 
 
 def test_with_no_record_an_epilog_takes_pyxis_own_forms_and_a_sweep_only_the_unmistakable():
     found = [item(name, used=NOW - DAY) for name in ("pyxis_7.0", "pyxis_7.4294967291", "pyxis_x_7")]
-    ended = ownership.end_job(holdings(found), 7, "global", BOOT, UPTIME)
+    ended = ownership.end_job(inventory(found), 7, "global", BOOT, UPTIME)
     assert going(plan(ended, rules(), HOOK).decisions) == ["pyxis_7.0", "pyxis_7.4294967291"]
     assert going(decide(found)) == ["pyxis_7.4294967291"]
 
@@ -170,7 +170,7 @@ def test_a_name_that_matches_two_jobs_waits_for_both():
 
 
 def test_an_ended_job_remembers_what_a_pattern_may_match():
-    ended = ownership.end_job(holdings([item("pyxis_run7")], [live(7)]), 7, "global", BOOT, UPTIME)
+    ended = ownership.end_job(inventory([item("pyxis_run7")], [live(7)]), 7, "global", BOOT, UPTIME)
     assert going(plan(ended, rules(job_scoped=["run{job}"]), HOOK).decisions) == ["pyxis_run7"]
     assert going(plan(ended, rules(), HOOK).decisions) == []
 
@@ -249,7 +249,7 @@ def test_what_remove_may_take(name, records, changes, goes):
     ],
 )
 def test_when_a_job_without_an_epilog_is_dead(record, situation, dead):
-    planned = plan(holdings([item("pyxis_7.0")], [record]), rules(), situation)
+    planned = plan(inventory([item("pyxis_7.0")], [record]), rules(), situation)
     assert (len(planned.dead), len(planned.spent), len(going(planned.decisions))) == (dead,) * 3
 
 
@@ -509,7 +509,7 @@ def some_holdings(dice):
         items.append(below := overlay(f"overlay{number}", owner, run, **some_facts(dice)))
         for name in dice.sample([f"pyxis_main_l{number}", f"pyxis_l{number}"], dice.randint(0, 2)):
             items.append(link(name, below, **some_facts(dice)))
-    return holdings(items, records, problems=["I/O error"] * (dice.random() < 0.1))
+    return inventory(items, records, problems=["I/O error"] * (dice.random() < 0.1))
 
 
 def some_entries(dice):

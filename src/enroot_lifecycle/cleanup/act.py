@@ -13,7 +13,7 @@ from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
-from enroot_lifecycle.policy.facts import Decision, Holdings, Item
+from enroot_lifecycle.policy.facts import Decision, Inventory, Item
 from enroot_lifecycle.state import fallbacks, tallies
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import KEPT
@@ -29,7 +29,7 @@ PARTIAL_SECONDS = 5
 def carry_out(
     observer: Observer,
     account: Account,
-    holdings: Holdings,
+    inventory: Inventory,
     decisions: Sequence[Decision],
     deadline: Deadline,
 ) -> None:
@@ -41,7 +41,7 @@ def carry_out(
     # An overlay goes only after every name of it: without it, enroot can neither remove nor replace one.
     gone = {decision.item.path for decision in node.removed}
     linked = {
-        item.target for item in holdings.items if item.owner and not item.in_store and item.path not in gone
+        item.target for item in inventory.items if item.owner and not item.in_store and item.path not in gone
     }
     for store in observer.stores:
         Collector(node, store).discard((d for d in decisions if d.item.target not in linked), deadline)
@@ -142,7 +142,7 @@ def _is_newly_kept(item: Item, path: str) -> bool:
 
 def empty_trash(observer: Observer, owner: Owner, deadline: Deadline) -> None:
     node, account = observer.node, owner.account
-    trash = [item for item in observer.holdings(owner).items if item.kind == "trash" and not item.in_store]
+    trash = [item for item in observer.inventory(owner).items if item.kind == "trash" and not item.in_store]
     for directory in dict.fromkeys(item.directory for item in trash):
         names = [item.name for item in trash if item.directory == directory]
         delete_trash(node, account.uid, directory, names, account, deadline)

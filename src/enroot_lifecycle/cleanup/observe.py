@@ -1,4 +1,4 @@
-"""Gathers the facts about a user's holdings. It changes nothing, and follows no link of a user's."""
+"""Gathers what a user has on the node. It changes nothing, and follows no link of a user's."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.files import STAGING, TRASH
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.paths import NO_FOLLOW, Cursor, NotLocal, open_directory
-from enroot_lifecycle.policy.facts import NAME, Holdings, Item, Tie
+from enroot_lifecycle.policy.facts import NAME, Inventory, Item, Tie
 from enroot_lifecycle.policy.plan import UNPACKING
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.state import events, fallbacks, locks, records
@@ -81,7 +81,7 @@ class Observer:
             self._stored[uid] = [item for store in self.stores for item in store.items(uid, self.node.state)]
         return self._stored[uid]
 
-    def holdings(self, owner: Owner) -> Holdings:
+    def inventory(self, owner: Owner) -> Inventory:
         uid, state = owner.account.uid, self.node.state
         # Records first: a record is dropped only if nothing of its job is seen after it was read.
         found = [
@@ -104,7 +104,8 @@ class Observer:
             try:
                 theirs = self.listing(path, role).get(uid, ())
             except OSError as error:
-                problems += [explain(error).message] * (role == "container")
+                if role == "container":
+                    problems.append(explain(error).message)
                 theirs = self._by_name(path, stored) if error.errno == errno.EOVERFLOW else []
             items |= {item.path: item for item in theirs if role != "moved" or item.owner}
         # A directory that has been deleted is as good as listed, unless its whole disk is away.
@@ -116,7 +117,7 @@ class Observer:
             and disks.get(path, disk := self.mounts.covering(path).point) == disk
         }
         stored = [self._with_other_names(item, items) if item.owner == NAME else item for item in stored]
-        return Holdings(
+        return Inventory(
             uid=uid, records=found, items=[*items.values(), *stored], problems=problems, listed=listed
         )
 
@@ -247,12 +248,12 @@ class Observer:
         ).items():
             for name in files.names_in(directory):
                 if name.startswith(files.TEMPORARY) or name in (events.FILE, events.OLDER):
-                    busy = "it is being written" * files.is_being_written(name)
+                    busy = "it is being written" if files.is_being_written(name) else ""
                     item = Item(kind="debris", uid=uid, directory=directory, name=name, busy=busy)
                     with suppress(FileNotFoundError):
                         yield item.replace(changed=os.lstat(item.path).st_mtime)
 
-    def with_use(self, holdings: Holdings, usage: Usage) -> Holdings:
+    def with_use(self, inventory: Inventory, usage: Usage) -> Inventory:
         def marked(item: Item) -> Item:
             if item.busy or item.kind in ("image", "other"):
                 return item
@@ -263,7 +264,7 @@ class Observer:
                 busy = busy or usage.hidden
             return item.replace(busy=busy) if busy else item
 
-        return holdings.replace(items=[marked(item) for item in holdings.items])
+        return inventory.replace(items=[marked(item) for item in inventory.items])
 
 
 def _fits(overlay: Item, tie: Tie, item: Item, status: os.stat_result) -> bool:

@@ -55,12 +55,12 @@ class NodePlanner:
         owners, unknown = ([only], set[int]()) if isinstance(only, Owner) else find_owners(observer, deadline)
         self.owners = {o.account.uid: o for o in owners if not isinstance(only, int) or o.account.uid == only}
         self.whole = only is None
-        holdings = [observer.holdings(owner) for owner in self.owners.values()]
-        self.holdings = [held for held in holdings if held.items or held.records or held.problems]
+        every = [observer.inventory(owner) for owner in self.owners.values()]
+        self.inventories = [held for held in every if held.items or held.records or held.problems]
         self._first_look: Usage | None = None
-        if self.holdings:
+        if self.inventories:
             self._first_look = usage = Usage(deadline, mapped=False)
-            self.holdings = [observer.with_use(held, usage) for held in self.holdings]
+            self.inventories = [observer.with_use(held, usage) for held in self.inventories]
             situation = situation.replace(
                 stepping=stepping_jobs(usage.stepd_pids),
                 importing=usage.importing,
@@ -74,13 +74,13 @@ class NodePlanner:
         )
         self.disks: dict[int, Disk] = {}
         places = {os.stat(store.top).st_dev: store.place for store in observer.stores}
-        for item in [*(item for held in self.holdings for item in held.items), *self.entries]:
+        for item in [*(item for held in self.inventories for item in held.items), *self.entries]:
             if item.device not in self.disks:
                 self.add_disk(places.get(item.device, item.directory))
         self._measured: dict[tuple[str, bool], int] = {}
 
     def _read_store(self, only: int | Owner | None) -> tuple[list[Item], list[Item]]:
-        """The entries to judge, and the overlays of the users whose holdings are not judged."""
+        """The entries to judge, and the overlays of the users whose inventories are not judged."""
         stores = self.observer.stores
         if isinstance(only, Owner):
             return [item for store in stores for item in entries.entries_seen_by(store, only.account.uid)], []
@@ -106,7 +106,7 @@ class NodePlanner:
 
     def recorded_jobs(self) -> dict[int, int | None]:
         """Who is alive if the records of this boot are right."""
-        records = (record for held in self.holdings for record in held.records)
+        records = (record for held in self.inventories for record in held.records)
         return {r.run.job: r.uid for r in records if r.live and r.run.boot == self.situation.boot}
 
     def plan(self, slurm: dict[int, int | None], enforcing: bool = False) -> NodePlan:
@@ -114,7 +114,7 @@ class NodePlanner:
         settings, situation = self.node.settings, self.situation.replace(slurm=slurm)
         if enforcing:
             settings = settings.replace(cleanup=settings.cleanup.replace(mode="enforce"))
-        plans = {held.uid: plan(held, settings, situation) for held in self.holdings}
+        plans = {held.uid: plan(held, settings, situation) for held in self.inventories}
         decisions = {d.item.path: d for planned in plans.values() for d in planned.decisions}
 
         def add(further: Iterable[Decision]) -> None:
@@ -146,7 +146,7 @@ class NodePlanner:
         # Maps are dear to read, and matter only to what would go.
         if self._first_look and any(decision.remove for decision in decisions.values()):
             usage, self._first_look = Usage(self.deadline, skip=self._first_look.cut_short), None
-            self.holdings = [self.observer.with_use(held, usage) for held in self.holdings]
+            self.inventories = [self.observer.with_use(held, usage) for held in self.inventories]
             return self.plan(slurm, enforcing)
         return NodePlan(situation, plans, list(decisions.values()), shortfalls)
 

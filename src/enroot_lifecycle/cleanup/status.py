@@ -51,7 +51,7 @@ def read_status(node: Node) -> Status:
     decisions = planner.plan(jobs).decisions
     if not in_home(node.settings.paths.data):
         planner.add_disk(fixed_part(node.settings.paths.data))
-    problems = [problem for held in planner.holdings for problem in held.problems]
+    problems = [problem for held in planner.inventories for problem in held.problems]
     warnings = [*planner.observer.passed_over, *problems]
     return Status(measured(planner, decisions), planner.disks, warnings, enforced)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from enroot_lifecycle.cleanup import act, caches, settle, tend
+from enroot_lifecycle.cleanup import act, caches, reclaim, remount
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, note_key
 from enroot_lifecycle.cleanup.status import Entry, measured
@@ -56,11 +56,11 @@ def sweep(node: Node, ask_slurm: Ask, dry_run: bool = False, uid: int | None = N
     except TimedOut:
         return Report(dry_run, skipped=True)
     with lock:
-        _tend_all(node, uid)
+        _remount_all(node, uid)
         return _Sweep(node, ask_slurm, dry_run, uid).run()
 
 
-def _tend_all(node: Node, only: int | None) -> None:
+def _remount_all(node: Node, only: int | None) -> None:
     """First, so that the plan finds the names that this frees."""
     if os.geteuid():
         return
@@ -69,7 +69,7 @@ def _tend_all(node: Node, only: int | None) -> None:
         legacy.convert_entries(node, store, deadline)
     for uid in sorted({uid for store in stores for uid in store.users() if only in (None, uid)}):
         with suppress(TimedOut):
-            tend.tend(node, uid, deadline.within(USER_SECONDS))
+            remount.remount_named(node, uid, deadline.within(USER_SECONDS))
     cover.keep_up_all(node)
     if only is None and not is_disabled():
         unmounting.drop_homeless(node, stores)
@@ -102,7 +102,7 @@ class _Sweep:
         planned = self._plan()
         report.warnings = [
             *planner.observer.passed_over,
-            *(p for held in planner.holdings for p in held.problems),
+            *(p for held in planner.inventories for p in held.problems),
         ]
         report.kept = [decision for decision in planned.decisions if not decision.remove]
         report.shortfalls = planned.shortfalls
@@ -188,8 +188,8 @@ class _Sweep:
                             Observer(node),
                             planned.situation.replace(disabled=is_disabled()),
                         )
-                        settle.retire(
-                            observer, owner, observer.holdings(owner), situation, deadline, still_going
+                        reclaim.move_to_trash(
+                            observer, owner, observer.inventory(owner), situation, deadline, still_going
                         )
                 except (OSError, Failure) as error:
                     node.log_failure(uid, None, f"the files of uid {uid}", explain(error).message)
@@ -205,9 +205,9 @@ class _Sweep:
         report.removed = [*node.removed, *trash, *map(self._about, node.dropped)]
         report.failed = node.failures
         node.journal.count("leaks", sum(bool(decision.job) for decision in node.removed))
-        settled = {decision.item.path for decision in report.removed} | set(node.failures)
+        handled = {decision.item.path for decision in report.removed} | set(node.failures)
         report.kept += [
-            d.keep("it changed during the sweep") for path, d in going.items() if path not in settled
+            d.keep("it changed during the sweep") for path, d in going.items() if path not in handled
         ]
 
     def _conclude(self, planned: NodePlan) -> None:
@@ -233,7 +233,7 @@ class _Sweep:
             )
 
         if report.asked_slurm and not report.error:
-            recorded = {record.run.job for held in planner.holdings for record in held.records}
+            recorded = {record.run.job for held in planner.inventories for record in held.records}
             if recorded.issuperset(planned.situation.slurm or ()):
                 node.state.write_note(CONFIRMED, confirmed=True, time=planned.situation.now)
             else:

@@ -102,7 +102,7 @@ def _purge(root: Path, settings: Settings, name: str | None, dry_run: bool) -> N
     report = purging.free(settings, name, dry_run)
     for decision in report.removed:
         say(f"{'would remove' if dry_run else 'removed'} {decision.item.path}: {decision.reason}")
-    if not dry_run and (staying := purging.holdings(settings)):
+    if not dry_run and (staying := purging.inventory(settings)):
         reasons = {decision.item.path: decision.reason for decision in report.kept} | report.failed
         for path, what in staying.items():
             say(f"remains: {path}: {reasons.get(path, what)}")
@@ -119,7 +119,7 @@ def _purge(root: Path, settings: Settings, name: str | None, dry_run: bool) -> N
 
 def _list_remains(root: Path, settings: Settings, purged: bool) -> None:
     data = purging.directories(root, settings)
-    made = purging.holdings(settings) if data and machine.is_live(root) else {}
+    made = purging.inventory(settings) if data and machine.is_live(root) else {}
     kept = [CLUSTER_FILE, plan.RETIRED, plan.SAVED]
     for line in (
         *(f"{path}: {what}" for path, what in made.items()),

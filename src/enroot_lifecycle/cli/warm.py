@@ -39,12 +39,13 @@ def warm(image: str, users: tuple[str, ...], cluster: str) -> None:
     failed = False
     for account in accounts:
         try:
-            label, hidden = printable(account.name) * bool(users), not sys.stderr.isatty()
+            label, hidden = (printable(account.name) if users else ""), not sys.stderr.isatty()
             with click.progressbar(length=100, label=label, file=sys.stderr, hidden=hidden) as bar:
                 cold = warming.warm(node, source, account, not users, lambda done: bar.update(done - bar.pos))
                 bar.update(100 - bar.pos)
             common.say(
-                f"{account.name}: " * bool(users) + f"{image} is {'now' if cold else 'already'} in the store"
+                (f"{account.name}: " if users else "")
+                + f"{image} is {'now' if cold else 'already'} in the store"
             )
         except (OSError, Failure) as error:
             node.journal.fail(account.uid, None, "refused", image, error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enroot_lifecycle.cleanup import disk_watch, settle
+from enroot_lifecycle.cleanup import disk_watch, reclaim
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home
@@ -28,26 +28,28 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     # Before the lock, so that whoever gets it next cleans up after all the jobs that have ended meanwhile,
     # with one look at the node's processes.
     observer, scope = Observer(node), settings.pyxis.container_scope
-    over = ownership.end_job(observer.holdings(owner), job.id, scope, node.boot, uptime_us())
-    settle.save_ended(node, over, job.id)
+    over = ownership.end_job(observer.inventory(owner), job.id, scope, node.boot, uptime_us())
+    reclaim.save_ended(node, over, job.id)
     # That work stops with the job, and holds a container until it has.
     with suppress(TimedOut), node.state.lock(locks.job(job.id), deadline.within(2)):
         pass
     with node.state.lock_user(owner.account.uid, deadline):
         observer = Observer(node)
-        holdings = observer.holdings(owner)
+        inventory = observer.inventory(owner)
         # On a full disk the record may still say that the job is live.
         ended = {record.run.name: record for record in over.records if record.run.job == job.id}
-        holdings = holdings.replace(records=[*({r.run.name: r for r in holdings.records} | ended).values()])
-        planned = settle.retire(observer, owner, holdings, node.situation(), deadline)
-    for problem in holdings.problems:
-        journal.log(holdings.uid, job.id, "failed", "the data directory", problem)
+        inventory = inventory.replace(
+            records=[*({r.run.name: r for r in inventory.records} | ended).values()]
+        )
+        planned = reclaim.move_to_trash(observer, owner, inventory, node.situation(), deadline)
+    for problem in inventory.problems:
+        journal.log(inventory.uid, job.id, "failed", "the data directory", problem)
     for decision in planned.decisions:
         if decision.held and decision.job in (job.id, None):
             journal.log(
-                holdings.uid, job.id, "kept", decision.item.name, decision.reason, kind=decision.item.kind
+                inventory.uid, job.id, "kept", decision.item.name, decision.reason, kind=decision.item.kind
             )
-    settle.finish(observer, owner, planned, Deadline(settings.cleanup.epilog_timeout))
+    reclaim.finish(observer, owner, planned, Deadline(settings.cleanup.epilog_timeout))
     end_leases(node, owner.account, job)
     disk_watch.start_if_missed(node, observer.stores)
 

@@ -17,10 +17,8 @@ NODE_FAULT = 78
 def _has_read_only_disk(settings: Settings, job: Job, journal: Journal) -> bool:
     """The kernel makes a failing disk read-only. Unlike a full one, no user can bring that about."""
     mounts = MountTable()
-    for path in (
-        settings.paths.state,
-        *[fixed_part(settings.paths.data)] * (not in_home(settings.paths.data)),
-    ):
+    data = [] if in_home(settings.paths.data) else [fixed_part(settings.paths.data)]
+    for path in (settings.paths.state, *data):
         if mounts.is_local(path) and os.statvfs(point := mounts.covering(path).point).f_flag & os.ST_RDONLY:
             journal.log(
                 job.uid, job.id, "failed", "the node", f"{point} is read-only, so the node is drained"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from enroot_lifecycle.cleanup import disk_watch, settle
+from enroot_lifecycle.cleanup import disk_watch, reclaim
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home, is_personal
@@ -16,7 +16,7 @@ from enroot_lifecycle.linux.clock import Deadline, uptime_us
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy import ownership
-from enroot_lifecycle.policy.facts import NAME, Decision, Holdings, Record, Run
+from enroot_lifecycle.policy.facts import NAME, Decision, Inventory, Record, Run
 from enroot_lifecycle.policy.plan import Plan
 from enroot_lifecycle.provision import directories
 from enroot_lifecycle.stack import pyxis
@@ -80,11 +80,11 @@ class _Prolog:
             for request, failure in refused:
                 node.log_refused(job.uid, job.id, request.name, request.image, failure)
         if cleared:
-            settle.finish(Observer(node), owner, cleared, self.making_deadline.within(STEP_SECONDS))
+            reclaim.finish(Observer(node), owner, cleared, self.making_deadline.within(STEP_SECONDS))
         if self.has_named_overlays:
-            from enroot_lifecycle.cleanup.tend import tend
+            from enroot_lifecycle.cleanup.remount import remount_named
 
-            tend(node, job.uid, self.deadline.within(STEP_SECONDS))
+            remount_named(node, job.uid, self.deadline.within(STEP_SECONDS))
         if requests and not (self.settings.enroot.wrapper and self._handed_over(node, record, requests)):
             from enroot_lifecycle.provision.precreate import Requests
 
@@ -135,21 +135,21 @@ class _Prolog:
         job, scope = self.job, self.settings.pyxis.container_scope
         observer = Observer(node)
         self.stores = observer.stores
-        holdings = observer.holdings(owner)
-        self.has_named_overlays = any(item.owner == NAME for item in holdings.items)
-        for record in holdings.records:
+        inventory = observer.inventory(owner)
+        self.has_named_overlays = any(item.owner == NAME for item in inventory.items)
+        for record in inventory.records:
             same_run = (record.run.job, record.run.boot, record.restarts) == (job.id, node.boot, job.restarts)
             if record.live and same_run:
                 return record, None
         try:
-            cleared = self._clear_earlier_runs(observer, owner, holdings)
+            cleared = self._clear_earlier_runs(observer, owner, inventory)
         except (OSError, Failure) as error:
             self.journal.fail(job.uid, job.id, "failed", "cleaning up the job's earlier run", error)
             cleared = None
         if cleared:
-            holdings = Observer(node).holdings(owner)
-        before = {item.name: item.used for item in holdings.items if item.kind == "container"}
-        known = owner.data and not holdings.problems and len(before) <= MAX_REMEMBERED
+            inventory = Observer(node).inventory(owner)
+        before = {item.name: item.used for item in inventory.items if item.kind == "container"}
+        known = owner.data and not inventory.problems and len(before) <= MAX_REMEMBERED
         names = [
             pyxis.directory_name(request.name, job.id, scope) for request in requests if request.job_scoped
         ]
@@ -167,24 +167,24 @@ class _Prolog:
         records.begin(node.state, record)
         return record, cleared
 
-    def _clear_earlier_runs(self, observer: Observer, owner: Owner, holdings: Holdings) -> Plan | None:
+    def _clear_earlier_runs(self, observer: Observer, owner: Owner, inventory: Inventory) -> Plan | None:
         """A requeued job keeps its id and numbers its steps anew, so its leftovers would block it."""
         job, scope, node = self.job, self.settings.pyxis.container_scope, observer.node
-        recorded = any(record.run.job == job.id for record in holdings.records)
+        recorded = any(record.run.job == job.id for record in inventory.records)
         job_of = pyxis.own_form_job if job.restarts and not recorded else pyxis.unmistakable_job
-        left = [i.name for i in holdings.items if i.kind == "container" and job_of(i.name, scope) == job.id]
-        imports = any(i.kind == "import" and pyxis.import_file_job(i.name) == job.id for i in holdings.items)
-        rebooted = any(record.live and record.run.boot != node.boot for record in holdings.records)
+        left = [i.name for i in inventory.items if i.kind == "container" and job_of(i.name, scope) == job.id]
+        imports = any(i.kind == "import" and pyxis.import_file_job(i.name) == job.id for i in inventory.items)
+        rebooted = any(record.live and record.run.boot != node.boot for record in inventory.records)
         if not (recorded or left or imports or rebooted):
             return None
-        holdings = ownership.end_job(holdings, job.id, scope, node.boot, uptime_us(), left_unrecorded=left)
-        settle.save_ended(node, holdings, job.id)
+        inventory = ownership.end_job(inventory, job.id, scope, node.boot, uptime_us(), left_unrecorded=left)
+        reclaim.save_ended(node, inventory, job.id)
 
         def of_this_job(decision: Decision) -> Decision | None:
             return decision if decision.remove and decision.job == job.id else None
 
-        return settle.retire(
-            observer, owner, holdings, node.situation(), self.deadline.within(STEP_SECONDS), of_this_job
+        return reclaim.move_to_trash(
+            observer, owner, inventory, node.situation(), self.deadline.within(STEP_SECONDS), of_this_job
         )
 
     def _handed_over(self, node: Node, record: Record, requests: Sequence[Request]) -> bool:

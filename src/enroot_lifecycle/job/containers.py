@@ -17,7 +17,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.processes import Usage
-from enroot_lifecycle.policy.facts import Holdings, Item
+from enroot_lifecycle.policy.facts import Inventory, Item
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.stack import reference
 from enroot_lifecycle.stack.reference import absolute
@@ -179,7 +179,7 @@ def release(context: UserContext, jobs: list[int]) -> tuple[list[str], dict[str,
     removed, kept = [], {}
     with _inside(context.data):
         for item in observer.with_use(
-            Holdings(uid=os.geteuid(), records=[], items=ours), Usage(context.deadline, os.geteuid())
+            Inventory(uid=os.geteuid(), records=[], items=ours), Usage(context.deadline, os.geteuid())
         ).items:
             if item.kind == "container" and item.busy:
                 kept[item.name] = item.busy

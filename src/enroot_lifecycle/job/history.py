@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from enroot_lifecycle.cleanup.observe import Observer, Owner
-from enroot_lifecycle.cleanup.settle import STARTED_AGAIN
+from enroot_lifecycle.cleanup.reclaim import STARTED_AGAIN
 from enroot_lifecycle.config.template import in_home
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import clock
@@ -66,7 +66,7 @@ class History:
         for record in self._live(jobs):
             if record.before and record.data:
                 owner = Owner(account=Account(uid=record.uid, gid=NOGROUP), data=[record.data])
-                items = {item.name: item for item in Observer(self.node).holdings(owner).items}
+                items = {item.name: item for item in Observer(self.node).inventory(owner).items}
                 for name in ownership.started_again(record, list(items.values())):
                     event = events.entry(
                         "job", record.uid, record.run.job, "found", name, STARTED_AGAIN, 0, strategy="found"

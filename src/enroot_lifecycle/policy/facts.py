@@ -123,7 +123,7 @@ class Item(Value):
         return self.changed if self.used is None else self.used
 
 
-class Holdings(Value):
+class Inventory(Value):
     """All that one user has on the node."""
 
     uid: int

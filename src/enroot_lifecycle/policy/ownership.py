@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enroot_lifecycle.policy.facts import Holdings, Item, Record, Run
+from enroot_lifecycle.policy.facts import Inventory, Item, Record, Run
 from enroot_lifecycle.stack import pyxis
 
 TYPE_CHECKING = False
@@ -65,28 +65,28 @@ def ended(record: Record, items: Sequence[Item], scope: str, uptime: int | None)
 
 
 def end_job(
-    holdings: Holdings,
+    inventory: Inventory,
     job: int,
     scope: str,
     boot: str,
     uptime: int,
     left_unrecorded: Sequence[str] | None = None,
-) -> Holdings:
-    """The holdings once every run of the job is over.
+) -> Inventory:
+    """The inventory once every run of the job is over.
 
     A job with no record gets one, which claims Pyxis's own forms, or else the names in `left_unrecorded`.
     """
-    records = list(holdings.records)
+    records = list(inventory.records)
     if left_unrecorded or not any(record.run.job == job for record in records):
         records.append(
-            Record(run=Run(job=job, boot=boot, started=uptime), uid=holdings.uid, left=left_unrecorded)
+            Record(run=Run(job=job, boot=boot, started=uptime), uid=inventory.uid, left=left_unrecorded)
         )
 
     def end(record: Record) -> Record:
-        over = ended(record, holdings.items, scope, uptime)
-        return over.replace(left=record.left) if holdings.problems else over
+        over = ended(record, inventory.items, scope, uptime)
+        return over.replace(left=record.left) if inventory.problems else over
 
-    return holdings.replace(
+    return inventory.replace(
         records=[end(r) if r.live and r.run.job == job and not r.foreign else r for r in records]
     )
 

@@ -6,7 +6,7 @@ from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import is_personal
 from enroot_lifecycle.linux.files import TEMPORARY
 from enroot_lifecycle.policy import ownership
-from enroot_lifecycle.policy.facts import Decision, Holdings, Item, Record, Situation
+from enroot_lifecycle.policy.facts import Decision, Inventory, Item, Record, Situation
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.text import duration
 from enroot_lifecycle.value import Value
@@ -34,35 +34,37 @@ def is_kept_by_name(directory: str, settings: Settings) -> bool:
     return any(fnmatch.fnmatchcase(typed, pattern) for pattern in settings.cleanup.keep)
 
 
-def plan(holdings: Holdings, settings: Settings, situation: Situation) -> Plan:
-    return _Planner(holdings, settings, situation).plan()
+def plan(inventory: Inventory, settings: Settings, situation: Situation) -> Plan:
+    return _Planner(inventory, settings, situation).plan()
 
 
 class _Planner:
-    def __init__(self, holdings: Holdings, settings: Settings, situation: Situation) -> None:
-        self.holdings, self.settings, self.situation = holdings, settings, situation
+    def __init__(self, inventory: Inventory, settings: Settings, situation: Situation) -> None:
+        self.inventory, self.settings, self.situation = inventory, settings, situation
         self.rules, self.scope = settings.cleanup, settings.pyxis.container_scope
         self.sweeping = situation.slurm is not None
         self.dead = [
-            ownership.ended(record, holdings.items, self.scope, situation.uptime)
-            for record in holdings.records
-            if record.live and self._has_died(record) and not (record.foreign or holdings.problems)
+            ownership.ended(record, inventory.items, self.scope, situation.uptime)
+            for record in inventory.records
+            if record.live and self._has_died(record) and not (record.foreign or inventory.problems)
         ]
-        self.ended = [*self.dead, *(record for record in holdings.records if not record.live)]
-        self.running = [record for record in holdings.records if record.live and not self._has_died(record)]
+        self.ended = [*self.dead, *(record for record in inventory.records if not record.live)]
+        self.running = [record for record in inventory.records if record.live and not self._has_died(record)]
         recorded = {record.run.job for record in self.running}
-        listed = {job for job, uid in (situation.slurm or {}).items() if uid in (holdings.uid, None)}
+        listed = {job for job, uid in (situation.slurm or {}).items() if uid in (inventory.uid, None)}
         self.unrecorded = sorted(listed - recorded)
         self.live = recorded | listed
-        self.foreign = {record.run.job for record in holdings.records if record.foreign}
+        self.foreign = {record.run.job for record in inventory.records if record.foreign}
         self.by_number: dict[str, list[Record]] = {}
         for record in [*self.running, *self.ended]:
             for number in {record.run.job, record.leader or record.run.job}:
                 self.by_number.setdefault(str(number), []).append(record)
 
     def plan(self) -> Plan:
-        foreign = {item.target: item.busy for item in self.holdings.items if item.foreign}
-        items = [i.replace(busy=foreign[i.target]) if i.target in foreign else i for i in self.holdings.items]
+        foreign = {item.target: item.busy for item in self.inventory.items if item.foreign}
+        items = [
+            i.replace(busy=foreign[i.target]) if i.target in foreign else i for i in self.inventory.items
+        ]
         # Owners write the marks themselves, so the limit is applied here. The earliest marks count.
         marked = [item for item in items if self._keep_ends(item) and self._container(item)[0].keepable]
         marked.sort(key=lambda item: (item.kept, item.path))
@@ -104,7 +106,7 @@ class _Planner:
         return [(record, ground) for record in related if (ground := self._claim(record, container))]
 
     def _is_spent(self, record: Record, staying: Sequence[Item]) -> bool:
-        if record.foreign or record.preparing or self.holdings.problems:
+        if record.foreign or record.preparing or self.inventory.problems:
             return False
         if any(self._claim(record, container) for container in staying):
             return False
@@ -306,7 +308,7 @@ class _Planner:
             return kept.replace(remove=True, reason="it goes with its container")
         if self.live and not (item.tie and item.tie.inode):
             return kept.replace(reason="its name was a link, which a live job may put back")
-        if item.home not in self.holdings.listed:
+        if item.home not in self.inventory.listed:
             return kept.replace(reason="the directory that held its container cannot be looked at")
         return kept.replace(remove=True, reason="its container is gone")
 
@@ -322,7 +324,7 @@ class _Planner:
                 if not decision.job or decision.remove
                 else decision
             )
-        if item.kind == "overlay" and not item.run and self.holdings.problems and not item.busy:
+        if item.kind == "overlay" and not item.run and self.inventory.problems and not item.busy:
             decision = decision.replace(item=item.replace(busy="its container could not be looked at"))
         return guard(decision, self.settings, situation, ours)
 
@@ -369,7 +371,7 @@ def debris(item: Item, settings: Settings, situation: Situation) -> Decision:
     if item.name.startswith(TEMPORARY):
         # After a day, the writer's pid has gone to another process.
         limit, reason = (
-            max(settings.cleanup.min_age, 86400 * bool(item.busy)),
+            max(settings.cleanup.min_age, 86400 if item.busy else 0),
             "a temporary file left by an interrupted write",
         )
     else:

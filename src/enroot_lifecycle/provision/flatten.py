@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from enroot_lifecycle.cleanup import settle, tend
+from enroot_lifecycle.cleanup import reclaim, remount
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.cleanup.owners import find_owners
 from enroot_lifecycle.cleanup.sweep import SQUEUE_SECONDS, Ask
@@ -79,13 +79,13 @@ def flatten_all(
     for owner in find_owners(Observer(node), Deadline(SECONDS))[0]:
         if owner.account.uid not in uids:
             continue
-        unusable = {} if dry_run else tend.tend(node, owner.account.uid, Deadline(SECONDS))
-        holdings = Observer(node).holdings(owner)
-        for overlay in (item for item in holdings.items if item.kind == "overlay" and item.name in chosen):
-            links = [item for item in holdings.items if not item.in_store and item.target == overlay.target]
+        unusable = {} if dry_run else remount.remount_named(node, owner.account.uid, Deadline(SECONDS))
+        inventory = Observer(node).inventory(owner)
+        for overlay in (item for item in inventory.items if item.kind == "overlay" and item.name in chosen):
+            links = [item for item in inventory.items if not item.in_store and item.target == overlay.target]
             containers = [link.path for link in links if link.kind not in ("staging", "trash")]
             try:
-                if overlay.home not in holdings.listed and os.path.lexists(overlay.home or "/"):
+                if overlay.home not in inventory.listed and os.path.lexists(overlay.home or "/"):
                     raise Failure(f"cannot look at {overlay.home}", "mend that directory")
                 for failure in (unusable[link.name] for link in links if link.name in unusable):
                     raise failure
@@ -232,9 +232,9 @@ class _Flattener:
         deadline, situation = Deadline(SECONDS), self.node.situation().replace(released={self.root})
         with self.node.state.lock_user(self.account.uid, deadline):
             observer = Observer(self.node)
-            holdings = observer.holdings(self.owner)
-            planned = settle.retire(observer, self.owner, holdings, situation, deadline, choose)
-        settle.finish(observer, self.owner, planned, deadline)
+            inventory = observer.inventory(self.owner)
+            planned = reclaim.move_to_trash(observer, self.owner, inventory, situation, deadline, choose)
+        reclaim.finish(observer, self.owner, planned, deadline)
 
 
 def _copy(source: str, aside: str, deadline: Deadline) -> None:

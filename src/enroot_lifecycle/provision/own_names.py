@@ -19,7 +19,7 @@ SECONDS = 600
 def main(action: str, *paths: str) -> int:
     if action == "unmount":
         return DONE if remove(paths[0]) else FOR_ENROOT
-    complaints = tend(paths)
+    complaints = remount_named(paths)
     os.write(1, os.fsencode("\n".join(map(printable, complaints))))
     return UNUSABLE if complaints else DONE
 
@@ -41,7 +41,7 @@ def remove(path: str) -> bool:
     return not os.path.lexists(path)
 
 
-def tend(paths: tuple[str, ...]) -> list[str]:
+def remount_named(paths: tuple[str, ...]) -> list[str]:
     """For names that show no files: mount them again, or free them. Returns why any cannot be used."""
     try:
         said, trouble = _ask(""), ""

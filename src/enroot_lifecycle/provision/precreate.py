@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from enroot_lifecycle.cleanup import settle
+from enroot_lifecycle.cleanup import reclaim
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files, syscalls
@@ -143,7 +143,7 @@ def clear_up(node: Node, account: Account, record: Record) -> None:
     )
     with node.state.lock_user(record.uid, deadline):
         observer = Observer(node)
-        planned = settle.retire(
-            observer, owner, observer.holdings(owner), node.situation(), deadline, of_this_work
+        planned = reclaim.move_to_trash(
+            observer, owner, observer.inventory(owner), node.situation(), deadline, of_this_work
         )
-    settle.finish(observer, owner, planned, deadline)
+    reclaim.finish(observer, owner, planned, deadline)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from enroot_lifecycle.cleanup import settle
+from enroot_lifecycle.cleanup import reclaim
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.account import NOGROUP, Account
@@ -52,11 +52,11 @@ def release(node: Node, account: Account, record: Record, name: str, target: str
 def release_nameless(node: Node, uid: int, job: int = 0, removed: str = "") -> None:
     """Of named containers. `removed` is a name that the user says they have removed, in that job."""
     owner = Owner(account=Account(uid=uid, gid=NOGROUP), data=[])
-    holdings = Observer(node).holdings(owner)
-    decisions = plan(holdings, node.settings, node.situation()).decisions
-    names = {item.target for item in holdings.items if not item.in_store}
+    inventory = Observer(node).inventory(owner)
+    decisions = plan(inventory, node.settings, node.situation()).decisions
+    names = {item.target for item in inventory.items if not item.in_store}
     overlays = [d.item for d in decisions if d.remove and d.item.owner == NAME and d.item.target not in names]
-    theirs = job if any(job == record.run.job for record in holdings.records) else None
+    theirs = job if any(job == record.run.job for record in inventory.records) else None
     if any(overlay.label == removed for overlay in overlays):
         node.journal.log(uid, theirs, "removed", removed, "enroot remove was called", kind="container")
     _take_down(node, owner, theirs, overlays, [])
@@ -74,5 +74,7 @@ def _take_down(node: Node, owner: Owner, job: int | None, overlays: list[Item], 
             return
         with node.state.lock_user(owner.account.uid, deadline := Deadline(REMOVAL_SECONDS)):
             observer, situation = Observer(node), node.situation().replace(released=released)
-            planned = settle.retire(observer, owner, observer.holdings(owner), situation, deadline, of_these)
-        settle.finish(observer, owner, planned, deadline)
+            planned = reclaim.move_to_trash(
+                observer, owner, observer.inventory(owner), situation, deadline, of_these
+            )
+        reclaim.finish(observer, owner, planned, deadline)

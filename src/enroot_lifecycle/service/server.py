@@ -20,7 +20,7 @@ from functools import partial
 from typing import NoReturn
 
 from enroot_lifecycle.cleanup import disk_watch
-from enroot_lifecycle.cleanup.tend import tend
+from enroot_lifecycle.cleanup.remount import remount_named
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import files, syscalls
@@ -220,7 +220,7 @@ class Server:
         node = Node(self.settings, Journal("service"))
         # The next prolog or sweep tries again.
         with suppress(OSError, Failure):
-            tend(node, uid, Deadline(RESCAN_SECONDS))
+            remount_named(node, uid, Deadline(RESCAN_SECONDS))
             release.release_nameless(node, uid)
         node.journal.save_counts()
 

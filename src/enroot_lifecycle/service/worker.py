@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 
-from enroot_lifecycle.cleanup import tend, wishes
+from enroot_lifecycle.cleanup import owner_commands, remount
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import BadInput, Failure, explain
 from enroot_lifecycle.images.file import ImageFile, describe
@@ -131,7 +131,7 @@ class Worker:
             account=self.caller, record=record, name=request.name, owner=self._owner(request, record)
         )
         if order.owner == NAME:
-            tend.tend(node, record.uid, deadline)
+            remount.remount_named(node, record.uid, deadline)
         self._reply("ok", record.data)
         if self._hear() != ["go"]:
             return
@@ -207,15 +207,17 @@ class Worker:
 
     def _tend(self, request: Request) -> None:
         """It needs no job. `container` is a name that the caller has removed, or else empty."""
-        failures = tend.tend(self.node, self.caller.uid, Deadline(wishes.SECONDS))
+        failures = remount.remount_named(self.node, self.caller.uid, Deadline(owner_commands.SECONDS))
         self._finish(*(word for name, why in failures.items() for word in (name, why.message, why.hint)))
         release_nameless(self.node, self.caller.uid, request.job, request.container)
 
     def _discard(self, request: Request) -> None:
         """For `enroot-lifecycle remove`, which needs no job. The caller need not wait for the deleting."""
-        wished = wishes.Wishes(self.node, self.caller, Deadline(wishes.SECONDS))
+        commands = owner_commands.OwnerCommands(self.node, self.caller, Deadline(owner_commands.SECONDS))
         try:
-            wished.remove(request.container, request.job or None, lambda name: self._finish("removed", name))
+            commands.remove(
+                request.container, request.job or None, lambda name: self._finish("removed", name)
+            )
         except Failure as error:
             self._finish("bad input" if isinstance(error, BadInput) else "failed", error.message, error.hint)
 

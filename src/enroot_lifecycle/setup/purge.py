@@ -33,14 +33,14 @@ def directories(root: Path, settings: Settings) -> list[str]:
     return [f"{path}: {what}" for path, what in ours.items() if changes.locate(root, path).exists()]
 
 
-def holdings(settings: Settings) -> dict[str, str]:
+def inventory(settings: Settings) -> dict[str, str]:
     """What we made for jobs and is still there, by path, and the jobs whose end we have not seen."""
     node = Node(settings, Journal("uninstall"), create=False)
     planner = NodePlanner(node, Deadline(settings.sweep.timeout))
     found = {item.path: "an entry of the store" for item in planner.entries}
     for store in stranded.find(settings.paths, node.state):
         found[store.path] = "users can change a directory above this store; `doctor` says how to fix that"
-    for held in planner.holdings:
+    for held in planner.inventories:
         made = {name for record in held.records for name in record.made}
         for item in held.items:
             for_a_job = item.run or item.ensured or item.name in made

@@ -56,7 +56,8 @@ def split_options(options: Sequence[str], also: Mapping[str, str] | None = None)
         if not name:
             others.append(word)
             continue
-        others += [flags] * (len(flags) > 1)
+        if len(flags) > 1:
+            others.append(flags)
         placement[name] = value or next(words, "")
         if not placement[name]:
             raise BadInput(f"{word} needs a value", "see srun --help")

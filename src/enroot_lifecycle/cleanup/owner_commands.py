@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from enroot_lifecycle.cleanup import act, settle
+from enroot_lifecycle.cleanup import act, reclaim
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.errors import BadInput, Failure, explain
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.processes import Usage
-from enroot_lifecycle.policy.facts import NAME, Decision, Holdings, Item
+from enroot_lifecycle.policy.facts import NAME, Decision, Inventory, Item
 from enroot_lifecycle.policy.plan import is_kept_by_name, plan
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.stack.stepd import stepping_jobs
@@ -26,7 +26,7 @@ from enroot_lifecycle.text import shorten
 SECONDS = 60
 
 
-class Wishes:
+class OwnerCommands:
     """Root acts under the user's lock, and writes the log. The user can do neither, and leaves a note."""
 
     def __init__(self, node: Node, account: Account, deadline: Deadline) -> None:
@@ -38,13 +38,13 @@ class Wishes:
 
     def keep(self, name: str) -> Decision:
         """What the plan now says of the container."""
-        _, holdings, item = self._find(name)
+        _, inventory, item = self._find(name)
         if is_kept_by_name(item.name, self.node.settings):
-            return self._judge(holdings, item)[0]
+            return self._judge(inventory, item)[0]
         if item.target and not (item.owner or item.ensured):
             raise Failure(f"{item.name} is only a link", "keep the container that it leads to")
-        items = [each.replace(kept=time.time()) if each is item else each for each in holdings.items]
-        decision, every = self._judge(holdings.replace(items=items), item)
+        items = [each.replace(kept=time.time()) if each is item else each for each in inventory.items]
+        decision, every = self._judge(inventory.replace(items=items), item)
         if not decision.keepable:
             raise Failure(
                 f"cannot keep {item.name}, which goes with its job: {decision.reason}",
@@ -92,12 +92,12 @@ class Wishes:
         """`on_gone` gets the container's name once that is gone, before the files are deleted."""
         node, uid = self.node, self.account.uid
         with node.state.lock_user(uid, self.deadline) if self.as_root else nullcontext():
-            observer, holdings, item = self._find(name)
+            observer, inventory, item = self._find(name)
             usage = Usage(self.deadline, uid)
             situation = node.situation().replace(
                 unwanted=item.path, asking_job=asking_job, stepping=stepping_jobs(usage.stepd_pids)
             )
-            planned = plan(observer.with_use(holdings, usage), node.settings, situation)
+            planned = plan(observer.with_use(inventory, usage), node.settings, situation)
             [decision] = [each for each in planned.decisions if each.item.path == item.path]
             if not decision.remove:
                 self._refuse(decision)
@@ -110,7 +110,7 @@ class Wishes:
                 and each.item.kind == "overlay"
                 and each.item.target == item.target
             ]
-            act.carry_out(observer, self.account, holdings, [decision, *below], self.deadline)
+            act.carry_out(observer, self.account, inventory, [decision, *below], self.deadline)
         if item.path in node.failures:
             self._note(item, "refused", node.failures[item.path])
             raise Failure(f"cannot remove {item.name}: {node.failures[item.path]}")
@@ -118,7 +118,7 @@ class Wishes:
         on_gone(item.name)
         deadline = Deadline(node.settings.sweep.timeout)
         if self.as_root:
-            settle.finish(observer, self.owner, planned, deadline)
+            reclaim.finish(observer, self.owner, planned, deadline)
         else:
             own = Observer(node).listing(item.directory, "container").get(uid, ())
             trash = [each.name for each in own if each.kind == "trash"]
@@ -138,30 +138,30 @@ class Wishes:
         if not self.as_root:
             fallbacks.append(item.directory, fallbacks.NO_JOB, action, item.name, reason)
 
-    def _judge(self, holdings: Holdings, item: Item) -> tuple[Decision, list[Decision]]:
+    def _judge(self, inventory: Inventory, item: Item) -> tuple[Decision, list[Decision]]:
         step = self.node.state.note("clock").get("step", 0)
-        every = plan(holdings, self.node.settings, self.node.situation().replace(clock_step=step)).decisions
+        every = plan(inventory, self.node.settings, self.node.situation().replace(clock_step=step)).decisions
         return next(each for each in every if each.item.path == item.path), list(every)
 
-    def _find(self, name: str) -> tuple[Observer, Holdings, Item]:
+    def _find(self, name: str) -> tuple[Observer, Inventory, Item]:
         """By the name as it was typed for Pyxis, as `status` shows it, or by its path."""
         observer, scope = Observer(self.node), self.node.settings.pyxis.container_scope
-        holdings = observer.holdings(self.owner)
+        inventory = observer.inventory(self.owner)
         found = [
             item
-            for item in holdings.items
+            for item in inventory.items
             if item.kind == "container" and name in (pyxis.typed_name(item.name, scope), item.name, item.path)
         ]
         if len(found) > 1:
             paths = ", ".join(sorted(item.path for item in found))
             raise BadInput(f"{name} could mean any of {paths}", "give the whole path")
         if found:
-            return observer, holdings, found[0]
-        for problem in [*holdings.problems, *observer.passed_over]:
+            return observer, inventory, found[0]
+        for problem in [*inventory.problems, *observer.passed_over]:
             raise Failure(
                 f"cannot look for {shorten(name, 300)}: {problem}", "`enroot-lifecycle doctor` says more"
             )
-        if any(item.kind == "other" and item.name == name for item in holdings.items):
+        if any(item.kind == "other" and item.name == name for item in inventory.items):
             raise Failure(f"{name} was made by hand with enroot, so it is left alone", "use `enroot remove`")
         who = self.account.name or f"uid {self.account.uid}"
         raise Failure(

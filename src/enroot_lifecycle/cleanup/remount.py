@@ -27,7 +27,7 @@ from enroot_lifecycle.store import cover, entries, job_namespaces, legacy, named
 from enroot_lifecycle.store.layout import FORMAT, Store, is_finished, root_of
 
 
-def tend(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
+def remount_named(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
     """Returns the names that cannot be used. Each is logged, and keeps what was written to it."""
     stores = Store.find_all(node.settings.paths, MountTable(), node.state)
     if not any(f".{NAME}." in name for store in stores for name in files.names_in(store.directory(uid))):
@@ -39,7 +39,7 @@ def tend(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
         with suppress(Failure):
             if "{gid}" not in node.settings.paths.data:
                 data = [account.expand(node.settings.paths.data)]
-        items = observer.holdings(Owner(account=account, data=data)).items
+        items = observer.inventory(Owner(account=account, data=data)).items
         binds = Binds(node.settings.enroot.program, observer.mounts)
         for item in (each for each in items if each.kind == "overlay" and each.owner == NAME):
             if item.foreign or not is_finished(item.path) or node.state.is_locked(locks.overlay(item.path)):
@@ -48,7 +48,7 @@ def tend(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
                 each for each in items if each.target == item.target and each.kind in ("container", "other")
             ]
             try:
-                _Tender(observer, binds, item, deadline).run(names)
+                _NamedOverlay(observer, binds, item, deadline).run(names)
             except (OSError, Failure) as error:
                 hint = f"what was written to it is in {item.path}/private/upper, which root can read"
                 failure = Failure(f"cannot mount it again: {explain(error).message}", hint)
@@ -57,7 +57,7 @@ def tend(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
     return failures
 
 
-class _Tender:
+class _NamedOverlay:
     def __init__(self, observer: Observer, binds: Binds, item: Item, deadline: Deadline) -> None:
         self.node, self.mounts, self.binds = observer.node, observer.mounts, binds
         self.overlay, self.root, self.deadline = item, root_of(item.path), deadline

@@ -1,4 +1,4 @@
-"""Settles one user's holdings: the last look and the renames under their lock, the deleting after it."""
+"""Removes one user's things: the last look and the renames under their lock, the deleting after it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy import ownership
-from enroot_lifecycle.policy.facts import Decision, Holdings, Situation
+from enroot_lifecycle.policy.facts import Decision, Inventory, Situation
 from enroot_lifecycle.policy.plan import Plan, plan
 from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.node import Node
@@ -25,12 +25,12 @@ def as_planned(decision: Decision) -> Decision | None:
     return decision if decision.remove else None
 
 
-def save_ended(node: Node, holdings: Holdings, job: int) -> None:
+def save_ended(node: Node, inventory: Inventory, job: int) -> None:
     """Before anything is removed, so that whoever comes after a kill knows what was the job's."""
-    for record in holdings.records:
+    for record in inventory.records:
         if record.run.job == job and not (record.live or record.foreign):
             # Pyxis asks nobody before it uses a container that is there, so nothing else has logged these.
-            if (names := ownership.started_again(record, holdings.items)) and records.is_live(
+            if (names := ownership.started_again(record, inventory.items)) and records.is_live(
                 node.state, record
             ):
                 for name in names:
@@ -38,24 +38,24 @@ def save_ended(node: Node, holdings: Holdings, job: int) -> None:
             records.end(node.state, record)
 
 
-def retire(
+def move_to_trash(
     observer: Observer,
     owner: Owner,
-    holdings: Holdings,
+    inventory: Inventory,
     situation: Situation,
     deadline: Deadline,
     choose: Callable[[Decision], Decision | None] = as_planned,
 ) -> Plan:
     """Take away the names of what `choose` picks from the plan. The caller holds the user's lock."""
     node = observer.node
-    planned = plan(holdings, node.settings, situation)
+    planned = plan(inventory, node.settings, situation)
     for record in planned.dead:
         records.end(node.state, record)
     if any(d.item.kind != "trash" and (d.remove or choose(d)) for d in planned.decisions):
         from enroot_lifecycle.cleanup import act
         from enroot_lifecycle.linux.processes import Usage
 
-        usage = Usage(deadline, holdings.uid, skip=situation.unreadable)
+        usage = Usage(deadline, inventory.uid, skip=situation.unreadable)
         if situation.slurm is not None:
             from enroot_lifecycle.stack.stepd import stepping_jobs
 
@@ -63,15 +63,15 @@ def retire(
             situation = situation.replace(stepping={*situation.stepping, *stepping_jobs(usage.stepd_pids)})
         if any(decision.keepable and choose(decision) for decision in planned.decisions):
             # `keep` cannot take the lock, and may have run during the long look at the processes.
-            marks = {item.path: item.kept for item in Observer(node).holdings(owner).items}
-            holdings = holdings.replace(
-                items=[i.replace(kept=marks.get(i.path, i.kept)) for i in holdings.items]
+            marks = {item.path: item.kept for item in Observer(node).inventory(owner).items}
+            inventory = inventory.replace(
+                items=[i.replace(kept=marks.get(i.path, i.kept)) for i in inventory.items]
             )
         planned = plan(
-            observer.with_use(holdings, usage), node.settings, situation.replace(importing=usage.importing)
+            observer.with_use(inventory, usage), node.settings, situation.replace(importing=usage.importing)
         )
         act.carry_out(
-            observer, owner.account, holdings, [d for d in map(choose, planned.decisions) if d], deadline
+            observer, owner.account, inventory, [d for d in map(choose, planned.decisions) if d], deadline
         )
     gone = {decision.item.path for decision in node.removed}
     unfinished = {d.job for d in planned.decisions if d.remove and d.item.path not in gone}
@@ -106,7 +106,7 @@ def _empty_trash(node: Node, owner: Owner, deadline: Deadline) -> None:
 
     seen: set[str] = set()
     with suppress(TimedOut):
-        while trash := {i.path for i in Observer(node).holdings(owner).items if i.kind == "trash"} - seen:
+        while trash := {i.path for i in Observer(node).inventory(owner).items if i.kind == "trash"} - seen:
             seen |= trash
             with node.state.lock(locks.task(f"trash {owner.account.uid}"), Deadline(0)):
                 act.empty_trash(Observer(node), owner, deadline)
