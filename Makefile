@@ -47,5 +47,5 @@ $(VENV)/squashfuse: | $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev,ansible,fleet]'
+	$(BIN)/pip install --quiet --editable '.[dev,ansible]'
 	touch $@

@@ -53,7 +53,9 @@ groups:
           summary: "Over a quarter of the containers take more than a minute"
           description: "If the store has few hits, raise store.budget."
       - alert: EnrootNodesDiffer
-        expr: count(count by (version, mode) (enroot_lifecycle_info)) > 1
+        expr: >-
+          count(count by (version, mode) (enroot_lifecycle_info)) > 1
+          or count(count by (version) (enroot_lifecycle_part_info)) > 1
         for: 1d
         annotations:
           summary: "For a day the nodes have differed in version or cleanup.mode"

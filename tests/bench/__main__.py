@@ -39,6 +39,7 @@ with tempfile.TemporaryDirectory(dir="/var/tmp") as directory, installed_product
         "team-cache": lambda: registry.from_a_teams_cache(product, images()[0]),
         "planning": lambda: sweeps.planning(product),
         "fleet": fleet.many_nodes,
+        "reports": fleet.from_reports,
         "options": lambda: squash_options.compare(images()[0]),
     }
     print("| Work | Ours | Peer | Ratio | Target | |\n|---|---|---|---|---|---|")

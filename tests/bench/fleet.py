@@ -16,15 +16,17 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from bench.tools import medians, result
+from enroot_lifecycle.cleanup import savings
 from enroot_lifecycle.cli.common import print_table
-from enroot_lifecycle.fleet import hosts, log, ssh, status
+from enroot_lifecycle.fleet import hosts, log, publish, ssh, status
 from enroot_lifecycle.fleet.answers import contents, understand
-from enroot_lifecycle.state import events
+from enroot_lifecycle.state import events, reports
 from harness.site import PATH, run
 
 RACK, IMAGES, CONTAINERS = 18, 40, 10
 # Ten times the nodes, with a fifth to spare for noise.
 LINEAR = 12
+REPORTS_SECONDS = 2
 
 
 def names(count):
@@ -35,17 +37,37 @@ def sent(**content):
     return ssh.MARK + json.dumps({"format": 1, **content}).encode()
 
 
-def status_of(node):
+def status_of(node, containers=CONTAINERS):
     """Each holds a random quarter of the images, so that the node sets are ragged."""
     chance = random.Random(node)
-    item = {"name": "pyxis_dev", "bytes": 1 << 30, "goes": False, "reason": "unused for 2d; goes after 7d"}
+    item = {
+        "name": "pyxis_dev",
+        "path": "/raid/enroot/user-1500/pyxis_dev",
+        "uid": 1500,
+        "job": None,
+        "reason": "unused for 2d; goes after 7d",
+        "scope": "named",
+        "overlay": True,
+        "source": None,
+        "bytes": 1 << 30,
+        "last_use": time.time(),
+        "goes": False,
+        "waits_for": [],
+        "kept_until": None,
+        "held_back": False,
+        "held_by": "idle",
+    }
     images = [
         item | {"kind": "image", "source": f"/images/{n}.sqsh"}
         for n in chance.sample(range(IMAGES), IMAGES // 4)
     ]
     used = chance.randrange(100)
     return sent(
-        items=images + [item | {"kind": "container"}] * CONTAINERS,
+        items=[
+            each
+            | {"owner": f"user{chance.randrange(300)}", "due": time.time() + chance.uniform(60, 7 * 86400)}
+            for each in images + [item | {"kind": "container"}] * containers
+        ],
         filesystems=[
             {
                 "mount": "/raid",
@@ -55,6 +77,7 @@ def status_of(node):
                 "free_inodes": 99,
             }
         ],
+        time=time.time(),
         ram_bytes=0,
         last_good_sweep=time.time(),
         disabled=False,
@@ -115,7 +138,12 @@ def asking(count, directory):
 
 def many_nodes():
     for what, *way in (
-        ("status", status_of, status.read, lambda seen: print_table(list(status.rows(seen)))),
+        (
+            "status",
+            status_of,
+            status.read,
+            lambda seen: print_table([*status.rows(seen)]) or print_table(status.containers(seen)),
+        ),
         ("log", log_of, log.read, lambda logs: print(*log.lines(logs))),
     ):
         works = [folding(count, *way) for count in (100, 1000, 10_000)]
@@ -132,3 +160,60 @@ def many_nodes():
         Path(directory, "clush.conf").write_text(f"[Main]\nssh_path: /bin/sh {directory}/ssh\n")
         hundred, thousand = medians(3, asking(100, directory), asking(1000, directory))
         result("`status --nodes` whole, 1,000 nodes", thousand, "100 nodes", hundred, LINEAR)
+
+
+def from_reports():
+    """Root's part at its largest: full logs, a year of savings, and a job that ran on every node."""
+    now, chance = time.time(), random.Random(0)
+    hours = range(int(now) - savings.KEPT_SECONDS, int(now), 3600)
+    rows = savings.merged(
+        ([t, 9, 8, 0, chance.random(), chance.random(), 1 << 35, 1 << 30] for t in hours), now
+    )
+    logged = [
+        events.entry("service", 1500, job, action, f"pyxis_{job}.{step}", "overlay on /images/a.sqsh", 0.1)
+        for job in range(1, 300)
+        for step in range(10)
+        for action in ("made", "removed", "emptied")
+    ]
+    with tempfile.TemporaryDirectory() as directory:
+        # One copy in memory serves for all.
+        (log_file := Path(directory, "log")).write_bytes(reports.encode() + publish._last_lines(logged))
+        Path(cluster := f"{directory}/cluster.toml").write_text(f'[paths]\nreports = "{directory}"\n')
+        for node in names(1000):
+            (part := Path(directory, "0", node)).mkdir(parents=True)
+            (part / reports.STATUS).write_bytes(status_of(node, 40).removeprefix(ssh.MARK))
+            (part / reports.SAVINGS).write_bytes(reports.encode(rows=rows))
+            (part / reports.LOG).hardlink_to(log_file)
+
+        def reading(words, expected):
+            def work():
+                began = children_seconds()
+                command = [
+                    sys.executable,
+                    "-m",
+                    "enroot_lifecycle",
+                    *words,
+                    "--reports",
+                    "--cluster",
+                    cluster,
+                ]
+                assert (
+                    expected in run(*command, env={"PATH": f"{directory}:{PATH}", "SLURM_CONF": conf}).stdout
+                )
+                return children_seconds() - began
+
+            return work
+
+        # scontrol folds the names, for which it calls no controller. The job is one that Slurm has forgotten.
+        Path(conf := f"{directory}/slurm.conf").write_text("ClusterName=bench\nSlurmctldHost=localhost\n")
+        for name in ("squeue", "sacct"):
+            Path(directory, name).symlink_to("/bin/false")
+        for words, expected in (
+            (["status"], "1000 of 1000 nodes answered, containers 40000,"),
+            (["savings", "--since=366d"], "89%"),
+            (["log", "--job=290"], "pyxis_290.9 on rack000-n[00-17],"),
+        ):
+            [seconds] = medians(3, reading(words, expected))
+            result(
+                f"CPU for `{words[0]}` from 1,000 nodes' reports", seconds, "the limit", REPORTS_SECONDS, 1
+            )

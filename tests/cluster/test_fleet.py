@@ -1,4 +1,4 @@
-"""`--nodes` through real ssh. Only the login host has ClusterShell."""
+"""`--nodes` through real ssh."""
 
 import json
 import re
@@ -27,11 +27,9 @@ def lab(product):
     """Three nodes. A job of Ana's runs on the first two, in a container."""
     with Lab(nodes=3) as lab:
         deploy(lab, product, cleanup={"min_age": "0s"})
-        environment = ssh.start_ssh(lab, ROOT, ANA, BEN)
-        lab.fleet = lambda *words, **who: lab.run(
-            ["enroot-lifecycle", *words], env=environment, check=False, **who
-        )
-        lab.product, lab.environment = product, environment
+        ssh.start_ssh(lab, ROOT, ANA, BEN)
+        lab.fleet = lambda *words, **who: lab.run(["enroot-lifecycle", *words], check=False, **who)
+        lab.product = product
         lab.image = squash(busybox_tree(lab.shared / "tree"), lab.shared / "image.sqsh")
         lab.wait(lab.sbatch("true", "--nodes=3"))
         lab.job = start_job(
@@ -218,16 +216,9 @@ def test_what_a_node_sends_is_escaped(lab):
     assert result.stderr == "n3: \\x1b]0;x\\x07\n"
 
 
-@pytest.mark.parametrize(("command", "status"), [("sweep", 1), ("doctor", 3)])
-def test_without_clustershell_the_error_names_the_extra(lab, command, status):
-    result = lab.run(["enroot-lifecycle", command, "--nodes=n1"], check=False)
-    assert result.returncode == status and "needs ClusterShell" in result.stdout + result.stderr
-    assert "pip install ClusterShell" in result.stderr
-
-
 def test_the_manuals_commands(lab):
     [commands] = blocks("sh", "fleet")
     script = commands.replace("gpu[001-512]", "n[1-3]").replace("batch", "main").replace("4711", str(lab.job))
     for line in script.splitlines():
-        result = lab.run(["bash", "-c", line], env=lab.environment, check=False)
+        result = lab.run(["bash", "-c", line], check=False)
         assert "n[1-" in result.stdout and not result.stderr, result

@@ -104,3 +104,39 @@ def test_a_job_is_named_as_slurm_shows_it(cluster):
         # It gets as far as that job's node, which has no service.
         assert cluster.run(command, user=ANA, check=False).stdout.startswith("n1: failed: steps will unpack")
     assert f"Slurm knows no job {array}_5" in log(cluster, f"{array}_5", status=1).stderr
+
+
+def test_a_login_node_answers_from_the_reports_while_the_nodes_are_full(cluster):
+    def printed(*words, user=ANA, node=None):
+        return cluster.run(["enroot-lifecycle", *words], node, user).stdout
+
+    def sweep():
+        for node in cluster.nodes:
+            printed("sweep", user=None, node=node)
+
+    cluster.run(["enroot-lifecycle", "init", "--shared", top := cluster.shared / "fast"], "n1", check=False)
+    cluster.deploy(paths={"reports": top / "reports"}, store={"budget": "50%"}, cleanup={"min_age": "0s"})
+    script = "srun mkdir -p /var/lib/enroot/user-1500/pyxis_dev"
+    jobs = [cluster.sbatch(script, "-N2", "--exclusive", REQUEST) for _ in range(2)]
+    assert [cluster.wait(job) for job in jobs] == ["COMPLETED"] * 2
+    other = start_job(cluster, "", "-N2", "--exclusive", REQUEST, user=BEN)
+    # A running job is asked itself, so it needs no report.
+    assert len(outcomes(cluster, other, user=BEN)[0]) == 4
+    assert outcomes(cluster, jobs[0], status=1)[1] == dict.fromkeys(
+        cluster.nodes, "it has left you no report"
+    )
+    sweep()
+
+    told = log(cluster, jobs[0]).stdout
+    assert "main_1 on n[1-2]: made" in told and "from reports under 5m old: n[1-2]" in told
+    assert re.search(r"steps served +4\n +hit rate +50% ", printed("savings"))
+    printed("keep", "dev", "--nodes=n2")
+    sweep()
+    rows = re.findall(r"^20.* pyxis_dev +(n\d) .* ago +(.*)", printed("status"), re.M)
+    assert [(node, why[:9]) for node, why in rows] == [("n1", "unused fo"), ("n2", "its owner")]
+    assert "not shown: 2 containers" in printed("status", user=None)
+    assert "pyxis_dev" not in printed("status", "--partition=main", user=BEN)
+    assert printed("status", node="n1").startswith("OWNER")
+    finish_job(cluster, other)
+    # None of that has needed a job.
+    assert cluster.sbatch("true") == other + 1

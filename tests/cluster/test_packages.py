@@ -298,7 +298,7 @@ def test_the_code_suits_every_python_from_3_10_on(tmp_path):
     names = zipfile.ZipFile(f"{tmp_path}{HOME}/release.zip").namelist()
     assert {name.partition(".")[2] for name in names if name.endswith((".so", ".pyc"))} == {"abi3.so"}
     assert "tomli/__init__.py" in names
-    assert ("ClusterShell/Task.py" in names) == ("\nfleet = " in (CHECKOUT / "pyproject.toml").read_text())
+    assert "ClusterShell/Task.py" in names
 
 
 @pytest.mark.parametrize("setting", ["FORMATS=apk", "ARCHITECTURES=vax", "REVISION=1-2", "PYTHON=false"])

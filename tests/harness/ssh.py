@@ -1,9 +1,6 @@
 """Real ssh inside a lab: an sshd on each node, and keys that are made for the occasion."""
 
 import shutil
-from pathlib import Path
-
-import ClusterShell
 
 from lab import config, installed
 
@@ -16,7 +13,6 @@ OTHERS = {"down1": 2301, "down2": 2301, "hung": 2302, "login": 2303}
 
 
 def start_ssh(lab, *users):
-    """Returns the environment in which the installed product finds ClusterShell."""
     (top := lab.path(None, DIRECTORY)).mkdir()
     for name in ("host", *(user.name for user in users)):
         lab.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", f"{DIRECTORY}/{name}"])
@@ -47,9 +43,6 @@ def start_ssh(lab, *users):
         lab.run(["mount", "-t", "tmpfs", "tmpfs", "/root"], node)
         lab.run(["mkdir", "/run/sshd", NODE_BIN], node)
         start_sshd(lab, node, port)
-    library = lab.shared / "library"
-    shutil.copytree(Path(ClusterShell.__file__).parent, library / "ClusterShell")
-    return {"PYTHONPATH": str(library)}
 
 
 def start_sshd(lab, node, port):

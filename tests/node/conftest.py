@@ -82,6 +82,20 @@ def look(site, tmp_path):
 
 
 @pytest.fixture
+def command(site, product):
+    """The installed program, for a user. It gives all that was printed."""
+
+    def call(*arguments, user=ANA, status=0, **variables):
+        default = os.path.exists("/etc/enroot-lifecycle/cluster.toml")
+        line = [product / "enroot-lifecycle", *arguments, *([] if default else ["--cluster", site.cluster])]
+        result = run(*line, user=user, check=False, env={"PATH": PATH, **variables})
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+    return call
+
+
+@pytest.fixture
 def hung(site):
     """A file system whose server never answers."""
     (point := site.root / "hung").mkdir()

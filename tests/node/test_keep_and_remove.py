@@ -1,7 +1,6 @@
 """`keep` and `remove`, for owners and for root; and the overlays that cleanup.job_scoped gives to a job."""
 
 import json
-import os
 from contextlib import closing
 
 import pytest
@@ -11,7 +10,7 @@ from enroot_lifecycle.linux import processes
 from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.state.records import KEPT
 from harness.service import Service, until
-from harness.site import PATH, run
+from harness.site import run
 from lab.users import ANA, BEN
 
 
@@ -20,18 +19,6 @@ def service(site, product):
     with closing(Service(site, product)) as made:
         made.start()
         yield made
-
-
-@pytest.fixture
-def command(site, product):
-    def call(*arguments, user=ANA, status=0, **variables):
-        default = os.path.exists("/etc/enroot-lifecycle/cluster.toml")
-        line = [product / "enroot-lifecycle", *arguments, *([] if default else ["--cluster", site.cluster])]
-        result = run(*line, user=user, check=False, env={"PATH": PATH, **variables})
-        assert result.returncode == status, result.stdout + result.stderr
-        return result.stdout + result.stderr
-
-    return call
 
 
 def test_a_kept_container_outlasts_sweeps_until_the_keep_is_undone(site, service, image, command):
@@ -64,6 +51,7 @@ def test_the_limit_binds_the_command_and_marks_made_by_hand(site, command):
     command("keep", "b")
     command("keep", "b")
     assert "keep_limit is 1, and its owner keeps pyxis_b" in command("keep", "a", status=1)
+    assert "refused the request to keep a: cannot keep" in command("log")
     run("touch", "-d", "2001-01-01", second / f"{KEPT}{second.stat().st_ino}", user=ANA)
     site.call_sweep()
     assert site.names() == ["pyxis_b"]

@@ -123,7 +123,7 @@ def test_every_panel_shows_something_from_a_real_nodes_metrics(site, image, scra
     def gives_numbers(target):
         # NaN fails the comparison, and a series goes if it lacks a label that the legend names.
         expression, labels = (
-            target["expr"].replace("$instance", ".+"),
+            target["expr"].replace("$instance", ".+").replace("$__range", "1h"),
             re.findall(r"{{(\w+)}}", target["legendFormat"]),
         )
         for label in labels:

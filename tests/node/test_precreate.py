@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from enroot_lifecycle.linux.account import Account
+from enroot_lifecycle.stack.requests import PYXIS_OPTION
 from enroot_lifecycle.store import idmap
 from harness.site import run, snapshot
 from lab.images import busybox_tree, squash
@@ -196,3 +197,23 @@ def test_the_disabled_file_leaves_only_directories_and_records(site, image):
     site.prolog(7, comment=f"enroot:main={image}")
     assert (site.names(), len(site.records())) == ([], 1)
     assert "disabled" in site.reasons("refused")
+
+
+def test_an_image_that_an_existing_name_hides_is_logged(site, image):
+    def job_naming(job, named):
+        options = {f"{PYXIS_OPTION}name": "dev", f"{PYXIS_OPTION}image": named}
+        site.call("prolog", job, **options)
+        site.call("epilog", job)
+        event = site.events()[-1]
+        return event["image"], event["reason"].partition("Pyxis ignores ")[2].partition(";")[0]
+
+    (link := site.images / "latest.sqsh").symlink_to(image)
+    job_naming(1, image)
+    assert job_naming(2, "./latest.sqsh") == (str(image), "")
+    assert job_naming(3, "ubuntu:24.04") == (str(image), "ubuntu:24.04")
+    # As when the log has rotated.
+    log = site.state / f"users/{ANA.uid}/events.jsonl"
+    log.write_text(log.read_text().splitlines(keepends=True)[-1])
+    assert job_naming(4, "/absent/new.sqsh") == (str(image), "/absent/new.sqsh")
+    image.touch()
+    assert job_naming(5, link) == (str(image), f"that {link} has changed since")

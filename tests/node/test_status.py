@@ -2,10 +2,16 @@
 
 import json
 import re
+import shlex
 import time
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
+from enroot_lifecycle.setup import manifest, releases
+from harness.service import Service
 from harness.site import run, snapshot
 from lab.users import ANA, BEN
 
@@ -98,3 +104,64 @@ def test_a_dry_run_counts_observe_and_enforce_in_the_same_way(site, image):
     total = site.cli("sweep", "--dry-run", "--node", "n1").stdout.splitlines()[-1]
     found = re.fullmatch(r"enforce would remove (\d+) and .*, a sweep removes (\d+)(.*)", total)
     assert (found[2], found[3]) == (found[1], "; old records and logs, which go in either mode: 1"), total
+
+
+def test_a_full_disk_says_who_and_what_fills_it_and_the_commands_free_it(site, command):
+    disk = site.add_disk("small", "64M")
+    site.configure(paths={"data": f"{disk}/user-$UID"}, cleanup={"named": "keep"})
+    site.container("pyxis_9.4294967291", megabytes=8)
+    site.container("pyxis_big one", BEN, megabytes=20)
+    site.container("pyxis_small", BEN, megabytes=1)
+    assert "% full" not in site.cli("status").stdout
+    site.container("by-hand", megabytes=4)
+    (disk / "other").write_bytes(b"x" * (19 << 20))
+    block = site.cli("status").stdout.partition(f"{disk} is ")[2].partition("\n\n")[0].splitlines()
+    assert block[1:] == [
+        "  by user: ben 21 MiB, ana 12 MiB",
+        "  by kind: container 29 MiB, other 4 MiB",
+        "  a sweep can free 8 MiB: run `enroot-lifecycle sweep`",
+        '  21 MiB stays: cleanup.named is "keep"; set it to "idle"; or'
+        " `enroot-lifecycle remove --user ben 'pyxis_big one'` takes the largest",
+        "  4 MiB stays: made by hand with enroot; ana can run `enroot remove by-hand` for the largest",
+        f"  19 MiB is not enroot's; `du -x -d2 -h {disk}` shows it",
+    ]
+    own = command("status")
+    assert (
+        "by user: ana 12 MiB\n" in own and "ben" not in own and re.search(r"40(\.1)? MiB is not yours", own)
+    )
+    site.configure(cleanup={"min_age": "10m"})
+    printed = site.cli("status").stdout
+    assert "a sweep can free nothing" in printed and "8 MiB stays: younger than cleanup.min_age" in printed
+    site.cli(*shlex.split(block[4].split("`")[1])[1:])
+    assert "% full" not in site.cli("status").stdout
+
+
+def test_a_disk_that_is_short_of_inodes_is_summed_in_those(site):
+    disk = site.add_disk("small", "64M", "-N", "128")
+    site.configure(paths={"data": f"{disk}/user-$UID"}, cleanup={"named": "keep"})
+    many = site.container("pyxis_many")
+    site.container("pyxis_large", BEN, megabytes=9)
+    for number in range(96):
+        (many / str(number)).touch()
+    printed = site.cli("status").stdout
+    assert "by user: ana 100 inodes, ben 4 inodes" in printed and "--user ana pyxis_many`" in printed
+
+
+def test_a_node_whose_parts_run_different_releases_says_so(site, product, tmp_path):
+    ours = version("enroot-lifecycle")
+    (older := tmp_path / "enroot_lifecycle-0.0.1.dist-info").mkdir()
+    (older / "METADATA").write_text("Name: enroot-lifecycle\nVersion: 0.0.1\n")
+    hook = site.hook_path("prolog").read_text()
+    assert releases.of_hook(hook) == ours
+    (moved := site.root / "50-enroot-lifecycle").write_text(
+        re.sub("(?m)^packages=.*", f"packages={tmp_path}", hook)
+    )
+    with closing(Service(site, product)) as service:
+        Path(manifest.PATH).write_bytes(manifest.Manifest(files={str(moved): ""}).content().data)
+        service.start(**{"worker.RELEASE": '"0.0.2"'})
+        site.configure(sweep={"metrics_file": site.root / "metrics.prom"})
+        assert f"version {ours} (hooks 0.0.1, service 0.0.2), mode" in site.cli("status").stdout
+        site.sweep()
+    assert '_part_info{part="hooks",version="0.0.1"} 1' in (site.root / "metrics.prom").read_text()
+    found = json.loads(site.cli("status", "--json").stdout)
+    assert found["versions"] == {"command": ours, "hooks": "0.0.1", "service": None}

@@ -80,9 +80,6 @@ def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadli
                 tallies.count_note(node.journal, node.settings, event)
         else:
             node.log_removed(decision, seconds)
-            # Files are gone at once; trees are counted when the trash is emptied.
-            if decision.item.kind in ("layer", "import"):
-                node.journal.count("freed_bytes", decision.item.size or 0)
 
     try:
         inside(decisions[0].item.directory, account, discard_each, deadline, lambda outcome: log(*outcome))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from enroot_lifecycle.cleanup.identity import release
+from enroot_lifecycle.cleanup.savings import FIGURES
 from enroot_lifecycle.cleanup.sweep import Report
 from enroot_lifecycle.state.node import Node, is_disabled
 from enroot_lifecycle.state.tallies import BOUNDS, STEP
@@ -12,7 +12,15 @@ from enroot_lifecycle.store import backends
 KINDS = ("container", "overlay", "image", "layer", "pulled", "import", "staging", "trash", "other")
 RESULTS = (*backends.NAMES, "extract", "found", "refused")
 WAYS = (*backends.NAMES, "extract", STEP)
-
+SAVINGS = (
+    "Containers that were made for jobs.",
+    "Those for which nothing was unpacked.",
+    "Hits on an image whose unpacking was never measured.",
+    "An estimate of the waiting that the hits spared.",
+    "The same, with a job's steps that started together counted once.",
+    "The size of the copies that the hits did not write.",
+    "Space that removals freed.",
+)
 
 # What follows the family's name, the labels, and the value.
 Sample = tuple[str, Mapping[str, str], float]
@@ -47,7 +55,8 @@ def _waits(counters: Counter[str]) -> Iterator[Sample]:
         yield "_count", {"way": way}, within
 
 
-def metrics(node: Node, report: Report) -> str:
+def metrics(node: Node, report: Report, versions: Mapping[str, str | None]) -> str:
+    """`versions` has the release of the command, the hooks and the service."""
     counters, sweep = Counter(node.state.note("counters")), node.state.note("sweep")
     items = [decision.item for decision in report.kept]
     disks = list(report.planner.disks.values()) if report.planner else []
@@ -65,9 +74,15 @@ def metrics(node: Node, report: Report) -> str:
         report.planner.measure_all(containers)
         held["container"] = sum(map(report.planner.size_of, containers))
     shortfalls = {d.point: report.shortfalls[d.point] for d in disks if d.point in report.shortfalls}
-    running = {"version": release(), "mode": node.settings.cleanup.mode}
+    running = {"version": str(versions["command"]), "mode": node.settings.cleanup.mode}
     families = [
         _written("info", "gauge", "The release, and cleanup.mode.", [("", running, 1)]),
+        _written(
+            "part_info",
+            "gauge",
+            "The release that each part of the node runs.",
+            [("", {"part": part, "version": version}, 1) for part, version in versions.items() if version],
+        ),
         _family(
             "items", "Things on the node.", {k: sum(item.kind == k for item in items) for k in KINDS}, "kind"
         ),
@@ -111,6 +126,10 @@ def metrics(node: Node, report: Report) -> str:
             "Containers that were unpacked because no overlay could be made.",
             each("fallbacks", ("request", STEP)),
             "asker",
+        ),
+        *(
+            _family(f"savings_{name}_total", meaning, round(counters[f"savings {name}"], 2))
+            for name, meaning in zip(FIGURES, SAVINGS, strict=True)
         ),
         _family("disabled", "Whether the disabled file exists.", int(is_disabled())),
         _family("last_sweep_timestamp_seconds", "When a sweep last ended.", sweep.get("time") or 0),

@@ -26,6 +26,10 @@ from enroot_lifecycle.text import shorten
 SECONDS = 60
 
 
+class CannotMark(Failure):
+    """A keep is allowed, and its marker cannot be written now."""
+
+
 class OwnerCommands:
     """Root acts under the user's lock, and writes the log. The user can do neither, and leaves a note."""
 
@@ -79,14 +83,14 @@ class OwnerCommands:
 
     def _change_mark(self, item: Item, change: Callable[[str], None]) -> None:
         if self._is_unmounted(item):
-            raise Failure(f"{item.name} is not mounted since the node's reboot", "try again inside a job")
+            raise CannotMark(f"{item.name} is not mounted since the node's reboot", "try again inside a job")
         try:
             inside(
                 item.directory, self.account, lambda: change(f"{item.name}/{KEPT}{item.mark}"), self.deadline
             )
         except (OSError, Failure) as error:
             hint = "its owner must be able to write to its top directory"
-            raise Failure(f"cannot mark {item.name}: {explain(error).message}", hint) from None
+            raise CannotMark(f"cannot mark {item.name}: {explain(error).message}", hint) from None
 
     def remove(self, name: str, asking_job: int | None, on_gone: Callable[[str], None]) -> None:
         """`on_gone` gets the container's name once that is gone, before the files are deleted."""
@@ -133,6 +137,12 @@ class OwnerCommands:
         protected = is_kept_by_name(item.name, self.node.settings)
         hint = "the site protects it; ask the admin" if protected else "try again once nothing needs it"
         raise Failure(f"cannot remove {item.name}: {decision.reason}", hint)
+
+    def log_refused_keep(self, name: str, why: Failure) -> None:
+        what = f"the request to keep {shorten(name, 300)}"
+        self.node.journal.fail(self.account.uid, None, "refused", what, why, about="keep")
+        if not self.as_root:
+            fallbacks.append(self.owner.data[0], fallbacks.NO_JOB, "refused", what, why.message)
 
     def _note(self, item: Item, action: str, reason: str) -> None:
         if not self.as_root:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from enroot_lifecycle.cleanup import keep_requests
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.cleanup.owners import find_owners
 from enroot_lifecycle.config.settings import in_bytes
@@ -70,7 +71,10 @@ class NodePlanner:
         deleted = only if isinstance(only, int) and only in unknown else None
         self.clock = _clock_note(node, situation)
         self.situation = situation.replace(
-            unknown_owners=unknown - {deleted}, deleted_owner=deleted, clock_step=float(self.clock["step"])
+            unknown_owners=unknown - {deleted},
+            unread_requests=keep_requests.unread(node),
+            deleted_owner=deleted,
+            clock_step=float(self.clock["step"]),
         )
         self.disks: dict[int, Disk] = {}
         places = {os.stat(store.top).st_dev: store.place for store in observer.stores}

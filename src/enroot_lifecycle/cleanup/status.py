@@ -1,16 +1,19 @@
 """What a node holds, for `status`: the sweep's plan, with sizes, and with no call to the controller."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from enroot_lifecycle.cleanup.observe import Owner
 from enroot_lifecycle.cleanup.owners import templates_with_roles
 from enroot_lifecycle.cleanup.planner import Disk, NodePlanner
+from enroot_lifecycle.config.settings import Cleanup
 from enroot_lifecycle.config.template import fixed_part, in_home
 from enroot_lifecycle.linux.account import Account, current_account
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.space import Space
 from enroot_lifecycle.policy.facts import Decision
+from enroot_lifecycle.policy.holders import holder_of
 from enroot_lifecycle.state.node import Node
 
 
@@ -20,6 +23,8 @@ class Entry:
     owner: str
     size: int | None
     device: int
+    holder: str = ""  # see `policy.holders`
+    inodes: int | None = None  # only on a disk that is short of them
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,16 @@ class Status:
     disks: dict[int, Disk]
     warnings: list[str]
     enforced: list[Entry] | None = None  # in observe mode, what enforce would remove
+    short_of_inodes: Collection[int] = ()  # the disks on which those are scarcer than space, and scarce
+
+    def of_user(self, uid: int) -> "Status":
+        """The warnings may name other users' files."""
+        entries, enforced = (
+            [e for e in each or () if e.decision.item.uid == uid] for each in (self.entries, self.enforced)
+        )
+        return replace(
+            self, entries=entries, warnings=[], enforced=None if self.enforced is None else enforced
+        )
 
     def held_on(self, device: int) -> int:
         return sum(entry.size or 0 for entry in self.entries if entry.device == device)
@@ -53,14 +68,27 @@ def read_status(node: Node) -> Status:
         planner.add_disk(fixed_part(node.settings.paths.data))
     problems = [problem for held in planner.inventories for problem in held.problems]
     warnings = [*planner.observer.passed_over, *problems]
-    return Status(measured(planner, decisions), planner.disks, warnings, enforced)
+    short = [
+        device
+        for device, disk in planner.disks.items()
+        if _is_short_of_inodes(disk.space, node.settings.cleanup)
+    ]
+    return Status(measured(planner, decisions, short), planner.disks, warnings, enforced, short)
+
+
+def _is_short_of_inodes(space: Space, rules: Cleanup) -> bool:
+    return space.used_inodes / (space.inode_capacity or 1) > max(
+        rules.low_watermark, space.used / (space.capacity or 1)
+    )
 
 
 def bytes_in(entries: Sequence[Entry]) -> int:
     return sum(entry.size or 0 for entry in entries)
 
 
-def measured(planner: NodePlanner, decisions: Sequence[Decision]) -> list[Entry]:
+def measured(
+    planner: NodePlanner, decisions: Sequence[Decision], short_of_inodes: Collection[int] = ()
+) -> list[Entry]:
     root = os.geteuid() == 0
     # A container and its overlay are one thing to the reader. Only root can reach an overlay's files.
     linked = {d.item.target for d in decisions if d.item.owner and not d.item.in_store}
@@ -71,9 +99,13 @@ def measured(planner: NodePlanner, decisions: Sequence[Decision]) -> list[Entry]
         item = decision.item
         if not (item.kind == "overlay" and item.target in linked):
             files = overlays.pop(item.target, item)
-            size = planner.size_of(files) if root or not files.in_store else files.size
-            owner = planner.owners.get(item.uid)
-            entries.append(
-                Entry(decision, (owner and owner.account.name) or str(item.uid), size, files.device)
+            reachable = root or not files.in_store
+            size = planner.size_of(files) if reachable else files.size
+            inodes = (
+                planner.size_of(files, inodes=True) if reachable and files.device in short_of_inodes else None
             )
+            owner = planner.owners.get(item.uid)
+            name = (owner and owner.account.name) or str(item.uid)
+            holder = holder_of(decision, planner.node.settings, planner.situation)
+            entries.append(Entry(decision, name, size, files.device, holder, inodes))
     return entries

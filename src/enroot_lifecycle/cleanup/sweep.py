@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from enroot_lifecycle.cleanup import act, caches, reclaim, remount
+from enroot_lifecycle.cleanup import act, caches, keep_requests, reclaim, remount, savings
 from enroot_lifecycle.cleanup.observe import Observer
-from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, note_key
+from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, node_name, note_key
 from enroot_lifecycle.cleanup.status import Entry, measured
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files
@@ -48,7 +48,10 @@ class Report:
     enforced: list[Entry] | None = None  # what enforce would remove, if somebody has worked that out
 
 
-def sweep(node: Node, ask_slurm: Ask, dry_run: bool = False, uid: int | None = None) -> Report:
+def sweep(
+    node: Node, ask_slurm: Ask, dry_run: bool = False, uid: int | None = None, name: str | None = None
+) -> Report:
+    """`name` is the node's in Slurm, if no prolog has noted it."""
     if dry_run:
         return _Sweep(node, ask_slurm, dry_run, uid).run()
     try:
@@ -57,7 +60,12 @@ def sweep(node: Node, ask_slurm: Ask, dry_run: bool = False, uid: int | None = N
         return Report(dry_run, skipped=True)
     with lock:
         _remount_all(node, uid)
-        return _Sweep(node, ask_slurm, dry_run, uid).run()
+        sweeper = _Sweep(node, ask_slurm, dry_run, uid)
+        if node.settings.paths.reports:
+            sweeper.honour_requests(node_name(node, name))
+        report = sweeper.run()
+        savings.bring_up_to_date(node)
+        return report
 
 
 def _remount_all(node: Node, only: int | None) -> None:
@@ -92,10 +100,26 @@ def _hangs_on_slurm(planned: NodePlan) -> bool:
 
 class _Sweep:
     def __init__(self, node: Node, ask_slurm: Ask, dry_run: bool, uid: int | None) -> None:
-        self.node, self.ask_slurm = node, ask_slurm
+        self.node, self.ask_slurm, self.uid = node, ask_slurm, uid
         self.deadline = Deadline(node.settings.sweep.timeout)
         self.planner = NodePlanner(node, self.deadline, uid)
         self.report = Report(dry_run, planner=self.planner)
+
+    def honour_requests(self, name: str) -> None:
+        planner, situation = self.planner, self.planner.situation
+        owners = [
+            planner.owners[held.uid].account
+            for held in planner.inventories
+            if held.uid not in (situation.deleted_owner, *situation.unknown_owners)
+            and any(item.kind == "container" for item in held.items)
+        ]
+        changed, unread = keep_requests.honour(
+            self.node, name, owners, self.deadline.within(self.deadline.left() / 4)
+        )
+        if changed:
+            self.planner = self.report.planner = NodePlanner(self.node, self.deadline, self.uid)
+        # The note of them may not fit on a full disk.
+        self.planner.situation = self.planner.situation.replace(unread_requests=unread)
 
     def run(self) -> Report:
         report, planner = self.report, self.planner

@@ -11,7 +11,6 @@ from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.job import reply
-from enroot_lifecycle.policy.facts import Decision
 from enroot_lifecycle.text import printable
 
 cluster_option = click.option(
@@ -69,15 +68,3 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def describe(decision: Decision) -> dict[str, Any]:
-    item = decision.item
-    return {
-        "kind": item.kind,
-        "name": item.name,
-        "path": item.shown_path,
-        "uid": item.uid,
-        "job": decision.job,
-        "reason": decision.reason,
-    }

@@ -1,16 +1,19 @@
-"""Prints what many nodes answer. Each command returns its exit code. This module needs ClusterShell."""
+"""Prints what many nodes answer. Each command returns its exit code."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import click
 
-from enroot_lifecycle.cli import common
+from enroot_lifecycle.cleanup import savings as ledgers
+from enroot_lifecycle.cli import common, savings
 from enroot_lifecycle.cli.sweep_report import report_lines
 from enroot_lifecycle.config import values
-from enroot_lifecycle.fleet import answers, doctor, log, ssh, status
+from enroot_lifecycle.fleet import answers, doctor, log, reported, ssh, status
 from enroot_lifecycle.fleet.answers import Answer, Json, contents, folded, unanswered
+from enroot_lifecycle.state import reports
 
 T = TypeVar("T")
 
@@ -18,6 +21,7 @@ LOG_SECONDS, STATUS_SECONDS = 60, 120
 # Above the default sweep.timeout, and the time that a smoke test may wait in the queue and run.
 SWEEP_SECONDS, SMOKE_SECONDS = 660, 600
 CONNECTING_SECONDS = 35
+REPORTS = {"status": reports.STATUS, "savings": reports.SAVINGS}
 
 
 @dataclass(frozen=True)
@@ -26,20 +30,30 @@ class Question:
     arguments: Sequence[str]
     options: dict[str, Any]
     seconds: int | None
+    directory: str | None  # of the reports, if those answer in place of the nodes
 
     def ask(self, read: Callable[[Json], T], usual_seconds: int) -> list[Answer[T]]:
+        if self.directory:
+            name, seconds = REPORTS[self.arguments[0]], self.seconds or reported.SECONDS
+            texts = reported.texts(self.directory, name, self.nodes or None, seconds)
+            if not texts:
+                whom = "you " if os.geteuid() else ""
+                common.say(f"no node has left {whom}a report in {self.directory}; each sweep does", err=True)
+            return [answers.from_report(node, texts.pop(node), read) for node in list(texts)]
         captures = ssh.run(self.nodes, [*self.arguments, "--json"], self.seconds or usual_seconds)
         return [answers.understand(node, captures.pop(node), read) for node in self.nodes]
 
     def print_json(self, usual_seconds: int, read: Callable[[Json], Json] = dict) -> list[Answer[Json]]:
         found = self.ask(read, usual_seconds)
-        common.print_json(
-            nodes=[
-                {"node": each.node, "exit_code": each.exit_code, "error": each.error, "answer": each.content}
-                for each in found
-            ]
-        )
+        common.print_json(nodes=self.as_json(found))
         return found
+
+    def as_json(self, found: Sequence[Answer[Json]]) -> list[Json]:
+        return [
+            {"node": each.node, "exit_code": each.exit_code, "error": each.error, "answer": each.content}
+            | ({"reported": each.reported} if self.directory else {})
+            for each in found
+        ]
 
 
 def _say(lines: Iterable[str], err: bool = False) -> None:
@@ -57,8 +71,15 @@ def _status(question: Question) -> int:
         return _finish(question.print_json(STATUS_SECONDS))
     statuses = contents(found := question.ask(status.read, STATUS_SECONDS))
     if statuses and not question.options["summary"]:
-        common.print_table([["WHAT", "VALUE", "NODES"], *status.rows(statuses)])
+        ages = (["report", *each] for each in answers.ages(found))
+        common.print_table([["WHAT", "VALUE", "NODES"], *status.rows(statuses), *ages])
         click.echo()
+        table = status.containers(statuses)
+        common.print_table(table if table[1:] else [])
+        if (more := list(status.left_out(statuses, table))) or table[1:]:
+            _say([*more, ""])
+        if lines := status.fullest_disk(statuses):
+            _say([*lines, ""])
     common.say(status.summary(statuses, len(found)))
     return _finish(found)
 
@@ -70,6 +91,23 @@ def _log(question: Question) -> int:
     _say(log.lines(logs))
     if logs and not any(logs.values()):
         common.say("no entries on the nodes that answered", err=True)
+    return _finish(found)
+
+
+def _savings(question: Question) -> int:
+    start = savings.start_of(question.options["since"])
+
+    def read(found: Json) -> Json:
+        figures = ledgers.totals(found["rows"], start) if question.directory else found
+        return {"format": 1, "since": start, **{name: figures[name] + 0 for name in ledgers.FIGURES}}
+
+    of_nodes = contents(found := question.ask(read, LOG_SECONDS))
+    total = {name: round(sum(each[name] for each in of_nodes.values()), 2) for name in ledgers.FIGURES}
+    if question.options["as_json"]:
+        common.print_json(since=start, **total, nodes=question.as_json(found))
+    elif of_nodes:
+        _say(savings.lines(total, start, answers.counted(list(of_nodes))))
+        _say(f"reports {age}: {nodes}" for age, nodes in answers.ages(found))
     return _finish(found)
 
 
@@ -103,4 +141,4 @@ def _doctor(question: Question) -> int:
     return doctor.exit_code(reports)
 
 
-COMMANDS = {"status": _status, "log": _log, "sweep": _sweep, "doctor": _doctor}
+COMMANDS = {"status": _status, "log": _log, "sweep": _sweep, "doctor": _doctor, "savings": _savings}

@@ -10,6 +10,7 @@ from enroot_lifecycle.cli import in_job
 from enroot_lifecycle.cli.common import print_json, say
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.fleet import reported
 from enroot_lifecycle.job import history
 from enroot_lifecycle.job.history import Event
 from enroot_lifecycle.job.node_logs import NodeLogs
@@ -32,23 +33,82 @@ OUTCOMES = {
 
 
 def show(slurm: SlurmTools, settings: Settings, cluster: str, job: int, as_json: bool) -> None:
-    components = slurm.find(job)
-    if os.geteuid() not in (0, components[0].uid):
-        raise Failure(f"job {job} is another user's", "only its owner and root can read its log")
+    _require_own(components := slurm.find(job), job)
     logs = NodeLogs(slurm, settings, in_job.cluster_args(cluster), in_job.tell)
     for component in components:
         if component.nodes:
             logs.gather(component)
+    _finish(slurm, components, logs, {}, as_json)
+
+
+def show_reported(
+    slurm: SlurmTools,
+    settings: Settings,
+    cluster: str,
+    job: int,
+    as_json: bool,
+    directory: str,
+    may_ask: bool,
+) -> None:
+    """With `may_ask`, a running job is asked by a step, which needs no room and has newer entries."""
+    try:
+        components = slurm.find(job)
+    except Failure:
+        # The reports outlast Slurm's memory of a job, and its outages.
+        components = []
+    _require_own(components, job)
+    logs = NodeLogs(slurm, settings, in_job.cluster_args(cluster), in_job.tell)
+    for component in components if may_ask else ():
+        if component.nodes:
+            logs.gather(component, may_submit=False)
+    nodes = [node for each in components for node in slurm.expand(each.nodes) if node not in logs.events]
+    jobs = {job, *(each for component in components for each in (component.job, component.leader))}
+    found = reported.logs(directory, nodes if components else None, jobs) if nodes or not components else {}
+    if not components:
+        found = {node: log for node, log in found.items() if isinstance(log, str) or log["events"]}
+        if not found:
+            hint = "check the id; a job shows in the reports after its nodes' next sweep"
+            raise Failure(f"neither Slurm nor any report that you can read knows job {job}", hint)
+    logs.add(found)
+    times = {node: log["time"] for node, log in found.items() if isinstance(log, dict)}
+    _finish(slurm, components, logs, times, as_json)
+
+
+def _require_own(components: Sequence[Allocation], job: int) -> None:
+    if components and os.geteuid() not in (0, components[0].uid):
+        raise Failure(f"job {job} is another user's", "only its owner and root can read its log")
+
+
+def _finish(
+    slurm: SlurmTools,
+    components: Sequence[Allocation],
+    logs: NodeLogs,
+    times: dict[str, float],
+    as_json: bool,
+) -> None:
+    """`times` has those of the reports that were read."""
     if as_json:
         logged = sorted((event for each in logs.events.values() for event in each), key=lambda e: e["time"])
+        state = components[0].state if components else None
         print_json(
-            state=components[0].state, events=logged, containers=logs.containers, unreached=logs.unreached
+            state=state, events=logged, containers=logs.containers, unreached=logs.unreached, reported=times
         )
     else:
         _print(slurm, components, logs.containers, logs.unreached)
+        _print_ages(slurm, times)
     if any(component.state == "COMPLETING" for component in components):
         in_job.tell("while a job is completing, Slurm names only some of its nodes; ask again shortly")
     sys.exit(1 if logs.unreached else 0)
+
+
+def _print_ages(slurm: SlurmTools, times: dict[str, float]) -> None:
+    bands: dict[tuple[int, str], list[str]] = defaultdict(list)
+    for node, moment in times.items():
+        bands[reported.age(moment)].append(node)
+    if bands:
+        say("")
+    for (_, words), nodes in sorted(bands.items()):
+        say(f"from reports {words}: {slurm.fold(nodes)}; the next sweep adds what has happened since")
 
 
 def _print(
@@ -74,7 +134,7 @@ def _print(
         for label, text in zip(("image:", "digest:", "why:", "hint:"), more, strict=True):
             if text:
                 say(f"  {label:8}{text}")
-    if any(component.nodes for component in components) and not (containers or unreached):
+    if (not components or any(component.nodes for component in components)) and not (containers or unreached):
         say("its nodes have logged no container for it")
     for why in dict.fromkeys(unreached.values()):
         nodes = fold(tuple(node for node in unreached if unreached[node] == why))

@@ -5,8 +5,8 @@ import click
 
 from enroot_lifecycle.cli import job_log
 from enroot_lifecycle.cli.common import cluster_option, json_option, load_settings, print_json, say
-from enroot_lifecycle.cli.nodes import across_nodes
-from enroot_lifecycle.cli.slurm import is_login_node, job_id, settings_if_any, slurm_of
+from enroot_lifecycle.cli.nodes import across_nodes, reports_option
+from enroot_lifecycle.cli.slurm import is_login_node, job_id, reports_directory, settings_if_any, slurm_of
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.job import reply
 from enroot_lifecycle.job.history import History
@@ -23,16 +23,30 @@ from enroot_lifecycle.state.node import Node
     default=None,
     help="Ask the job's nodes, or read this host's log. By default, a login node asks.",
 )
+@reports_option
 # The steps of a heterogeneous job know only its leader's id.
 @click.option("--leader", type=click.IntRange(min=0), hidden=True)
 @json_option
 @across_nodes
-def log(cluster: str, job: int | None, remote: bool | None, leader: int | None, as_json: bool) -> None:
+def log(
+    cluster: str,
+    job: int | None,
+    remote: bool | None,
+    reports: bool | None,
+    leader: int | None,
+    as_json: bool,
+) -> None:
     """Show what was made, removed or refused on this node, or on a job's nodes. Users see their own."""
-    if remote and job is None:
-        raise BadInput("--through-slurm needs a job", "add --job ID")
+    if (remote or reports) and job is None:
+        raise BadInput(f"{'--reports' if reports else '--through-slurm'} needs a job", "add --job ID")
+    if reports and remote is not None:
+        raise BadInput("--reports cannot go with --through-slurm or --local", "give only one of them")
     if job is not None and remote is not False and not reply.sent_by():
         settings = settings_if_any(cluster)
+        if directory := None if remote else reports_directory(cluster, reports):
+            return job_log.show_reported(
+                slurm_of(settings), settings, cluster, job, as_json, directory, not reports
+            )
         if remote or is_login_node(settings):
             return job_log.show(slurm_of(settings), settings, cluster, job, as_json)
     history = History(Node(load_settings(cluster), events.Journal("log"), create=False))

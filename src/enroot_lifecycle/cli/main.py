@@ -15,6 +15,7 @@ from enroot_lifecycle.job import reply
 COMMANDS = {
     **{name: name for name in ("doctor", "init", "install", "lint", "render", "serve", "uninstall")},
     **{name: name for name in ("images", "keep", "log", "once", "srun", "stage", "status", "sweep", "warm")},
+    "savings": "savings",
     **dict.fromkeys(["ensure", "pull", "release"], "containers"),
     **dict.fromkeys(["create", "ready"], "wrapper"),
     "manual": "render",

@@ -1,22 +1,29 @@
 """`--nodes` and `--partition`: a decorator that has a command ask many nodes in place of this one."""
 
 import functools
-import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from enroot_lifecycle.cli import common
+from enroot_lifecycle.cli.slurm import reports_directory
 from enroot_lifecycle.config import values
 from enroot_lifecycle.errors import BadInput, Failure, explain
 
 NAGIOS_UNKNOWN = 3
 # These shape what is printed, which happens here. All other options go to the nodes.
 APPLIED_HERE = {"--json", "--summary", "--one-line", "--quiet"}
-REFUSED = {"--node", "--root", "--through-slurm"}
+REFUSED = {"--node", "--root", "--through-slurm", "--reports"}
+FROM_REPORTS = ("status", "savings")
+
+reports_option = click.option(
+    "--reports/--no-reports",
+    default=None,
+    help="Read what the nodes' sweeps have left in paths.reports. By default, a login node does.",
+)
 
 
 def across_nodes(command: Callable[..., None]) -> Callable[..., None]:
@@ -37,10 +44,16 @@ def across_nodes(command: Callable[..., None]) -> Callable[..., None]:
         nodes: tuple[str, ...], partition: str | None, node_timeout: str | None, **options: Any
     ) -> None:
         # An empty list, as from an unset variable, must not come to mean this node.
-        if not nodes and partition is None and node_timeout is None:
+        names_nodes, directory = bool(nodes) or partition is not None, None
+        if command.__name__ in FROM_REPORTS:
+            # Root can ssh to the nodes, and gets their answers of this moment.
+            if (wanted := options.pop("reports")) is None and names_nodes and os.geteuid() == 0:
+                wanted = False
+            directory = reports_directory(options["cluster"], wanted)
+        if not (names_nodes or directory) and node_timeout is None:
             return command(**options)
         try:
-            raise SystemExit(_ask(command.__name__, nodes, partition, node_timeout, options))
+            raise SystemExit(_ask(command.__name__, nodes, partition, node_timeout, options, directory))
         except (Failure, OSError) as error:
             if command.__name__ != "doctor" or isinstance(error, BrokenPipeError):
                 raise
@@ -50,27 +63,35 @@ def across_nodes(command: Callable[..., None]) -> Callable[..., None]:
                 common.say(f"hint: {hint}", err=True)
             raise SystemExit(NAGIOS_UNKNOWN) from None
 
-    return here_or_there
+    return reports_option(here_or_there) if command.__name__ in FROM_REPORTS else here_or_there
 
 
 def _ask(
-    name: str, nodes: tuple[str, ...], partition: str | None, timeout: str | None, options: dict[str, Any]
+    name: str,
+    nodes: tuple[str, ...],
+    partition: str | None,
+    timeout: str | None,
+    options: dict[str, Any],
+    directory: str | None,
 ) -> int:
-    if not nodes and partition is None:
+    if not (nodes or directory) and partition is None:
         raise BadInput("--node-timeout needs --nodes or --partition", "add one of them, or leave it out")
+    arguments, seconds = _for_the_nodes(options), None if timeout is None else values.timeout(timeout)
+    names = chosen_nodes(nodes, partition, as_hosts=not directory)
+    from enroot_lifecycle.cli import fleet
+
+    return fleet.COMMANDS[name](fleet.Question(names, [name, *arguments], options, seconds, directory))
+
+
+def chosen_nodes(nodes: Sequence[str], partition: str | None, as_hosts: bool) -> list[str]:
+    """ssh knows a node by its host's name, and a report by its name in Slurm."""
     if nodes and partition is not None:
         raise BadInput("--nodes and --partition both choose the nodes", "give only one of them")
-    arguments, seconds = _for_the_nodes(options), None if timeout is None else values.timeout(timeout)
-    if not importlib.util.find_spec("ClusterShell"):
-        raise Failure(
-            "asking other nodes needs ClusterShell, which this Python lacks",
-            "on this host alone, run pip install ClusterShell in that Python's environment",
-        )
-    from enroot_lifecycle.cli import fleet
     from enroot_lifecycle.fleet import hosts
 
-    names = hosts.expand(" ".join(nodes)) if partition is None else hosts.of_partition(partition)
-    return fleet.COMMANDS[name](fleet.Question(names, [name, *arguments], options, seconds))
+    if partition is not None:
+        return hosts.of_partition(partition, as_hosts)
+    return hosts.expand(" ".join(nodes)) if nodes else []
 
 
 def _for_the_nodes(options: dict[str, Any]) -> list[str]:

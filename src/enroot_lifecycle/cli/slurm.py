@@ -8,7 +8,8 @@ import click
 
 from enroot_lifecycle.cli.common import load_settings
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
-from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.errors import BadInput, Failure
+from enroot_lifecycle.job import reply
 from enroot_lifecycle.stack import job_ids
 from enroot_lifecycle.stack.slurm_tools import SlurmTools
 from enroot_lifecycle.stack.srun import split_options
@@ -30,6 +31,21 @@ def is_login_node(settings: Settings) -> bool:
     with suppress(OSError, Failure):
         return not slurm_of(settings).is_a_node()
     return False
+
+
+def reports_directory(cluster: str, wanted: bool | None) -> str | None:
+    """paths.reports, if --reports asks for it, or else on a login node."""
+    if wanted is False or reply.sent_by():
+        return None
+    if wanted:
+        if not (directory := load_settings(cluster).paths.reports):
+            raise BadInput(f"{cluster} does not set paths.reports", "`init --shared DIR` sets it")
+        return directory
+    # With --nodes, the file need be only on those.
+    with suppress(BadInput):
+        if (settings := settings_if_any(cluster)).paths.reports and is_login_node(settings):
+            return settings.paths.reports
+    return None
 
 
 def job_id(context: click.Context, _: click.Parameter, text: str | None) -> int | None:

@@ -13,14 +13,16 @@ import psutil
 from enroot_lifecycle.cleanup import sweep as sweeper
 from enroot_lifecycle.cleanup.metrics import metrics
 from enroot_lifecycle.cleanup.planner import node_name
+from enroot_lifecycle.cleanup.status_json import describe, forecast_json
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.nodes import across_nodes
-from enroot_lifecycle.cli.status import forecast_json
 from enroot_lifecycle.cli.sweep_report import report_lines
 from enroot_lifecycle.config import file, values
 from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.fleet.publish import publish
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.provision import flatten
+from enroot_lifecycle.setup.releases import identity
 from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
@@ -72,7 +74,7 @@ def sweep(
 
 
 def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: str | None) -> sweeper.Report:
-    settings = common.load_settings(cluster)
+    settings = (loaded := file.load(cluster)).settings
     common.require_root("sweep", allowed=common.owns_state(settings))
     with suppress(psutil.Error, OSError):
         psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
@@ -88,7 +90,7 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
     signal.alarm(settings.sweep.timeout + GRACE_SECONDS)
     node = Node(settings, journal, create=not dry_run)
     ask = partial(live_jobs, settings.slurm.bin_dir, settings.slurm.conf, node_name(node, name))
-    report = sweeper.sweep(node, ask, dry_run, uid)
+    report = sweeper.sweep(node, ask, dry_run, uid, name)
     for warning in file.pattern_warnings(settings) if dry_run else ():
         common.warn(warning)
     if dry_run and settings.cleanup.mode == "observe" and not report.error:
@@ -98,17 +100,25 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
             report.warnings.append(f"cannot tell what enforce would remove: {error.message}")
     signal.alarm(0)
     journal.save_counts()
-    if settings.sweep.metrics_file and not (dry_run or report.skipped) and uid is None:
+    if dry_run or report.skipped or uid is not None:
+        return report
+    running = identity(loaded) if settings.sweep.metrics_file or settings.paths.reports else {}
+    if path := settings.sweep.metrics_file:
         try:
-            files.write(
-                settings.sweep.metrics_file, metrics(node, report).encode(errors="replace"), mode=0o644
-            )
+            files.write(path, metrics(node, report, running["versions"]).encode(errors="replace"), mode=0o644)
         except OSError as error:
             failure = Failure(explain(error).message, "make its directory, or change sweep.metrics_file")
             journal.fail(0, None, "failed", "the metrics", failure)
             report.error = report.error or failure
-    if not (dry_run or report.skipped or is_disabled()) and uid is None and os.geteuid() == 0:
+    if os.geteuid() == 0 and not is_disabled():
         flatten.flatten_misplaced(node, ask)
+    # Last, and with no lock held, since its file system may hang.
+    if (
+        os.geteuid() == 0
+        and settings.paths.reports
+        and (why := publish(node, node_name(node, name), running))
+    ):
+        report.error = report.error or Failure(f"cannot leave the report: {why.message}", why.hint)
     return report
 
 
@@ -118,8 +128,8 @@ def _json(report: sweeper.Report) -> dict[str, Any]:
         "skipped": report.skipped,
         "asked_slurm": report.asked_slurm,
         "error": report.error and report.error.message,
-        "removed": list(map(common.describe, report.removed)),
-        "kept": [common.describe(d) | {"held_back": d.held, "observed": d.observed} for d in report.kept],
+        "removed": list(map(describe, report.removed)),
+        "kept": [describe(d) | {"held_back": d.held, "observed": d.observed} for d in report.kept],
         "failed": [{"path": path, "reason": reason} for path, reason in report.failed.items()],
         "shortfalls": [
             {"mount": point, "bytes": a.size, "inodes": a.inodes} for point, a in report.shortfalls.items()

@@ -1,8 +1,8 @@
 """Checks of our hooks, and of the site's beside them."""
 
 import re
-import shlex
 from collections.abc import Iterator
+from importlib.metadata import version
 
 from enroot_lifecycle.config.settings import CLUSTER_FILE, DISABLED_FILE
 from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
@@ -10,7 +10,7 @@ from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.setup import placement, tree
+from enroot_lifecycle.setup import placement, releases, tree
 from enroot_lifecycle.site import guard, rooted, site_hooks
 from enroot_lifecycle.site.site_hooks import HOOKS, OUR_NAME, Hook
 
@@ -22,15 +22,6 @@ def _ours(facts: Facts) -> Iterator[tuple[Hook, str]]:
         for path in site_hooks.scripts_named(facts.hooks_conf, hook, facts.root):
             if site_hooks.is_ours(path) and rooted.exists(facts.root, path):
                 yield hook, path
-
-
-def _variable(text: str, name: str) -> tuple[str, int] | None:
-    """The value and the line of one of the variables at the top of a hook."""
-    match = re.search(rf"^{name}=(.*)", text, re.MULTILINE)
-    try:
-        return ("".join(shlex.split(match[1])), text.count("\n", 0, match.start()) + 1) if match else None
-    except ValueError:
-        return None
 
 
 def cluster_file(facts: Facts) -> Findings:
@@ -112,7 +103,7 @@ def hooks_current(facts: Facts) -> Findings:
 
 def hooks_interpreter(facts: Facts) -> Findings:
     for _, path in _ours(facts):
-        python = _variable(rooted.read_text(facts.root, path), "python")
+        python = releases.variable(rooted.read_text(facts.root, path), "python")
         if python and not rooted.is_executable(facts.root, python[0]):
             yield finding("hook-interpreter", path, f"this node lacks {python[0]}", line=python[1])
 
@@ -121,7 +112,7 @@ def hooks_package(facts: Facts) -> Findings:
     facts.live()
     for _, path in _ours(facts):
         text = rooted.read_text(facts.root, path)
-        python, packages = _variable(text, "python"), _variable(text, "packages")
+        python, packages = releases.variable(text, "python"), releases.variable(text, "packages")
         if python and packages and rooted.is_executable(facts.root, python[0]):
             code = "import sys; sys.path += filter(None, sys.argv[1:]); import enroot_lifecycle.hooks.prolog"
             try:
@@ -130,6 +121,10 @@ def hooks_package(facts: Facts) -> Findings:
                 yield finding("hook-interpreter", path, error.message, line=python[1])
             except PermissionError:
                 raise Skipped(f"only root may run {python[0]}") from None
+            if (theirs := releases.of_hook(text)) not in (None, ours := version("enroot-lifecycle")):
+                yield finding(
+                    "hook-out-of-date", path, f"it runs {theirs}, and this is {ours}", line=python[1]
+                )
 
 
 def other_hooks(facts: Facts) -> Findings:

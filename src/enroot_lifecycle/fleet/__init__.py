@@ -1,1 +1,1 @@
-"""Asks many nodes at once through ClusterShell, which is optional, and folds their equal answers."""
+"""Asks many nodes at once, through ssh or their reports, and folds their equal answers."""

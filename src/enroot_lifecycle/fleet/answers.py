@@ -8,9 +8,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from enroot_lifecycle.fleet import hosts
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.fleet import hosts, reported
 from enroot_lifecycle.fleet.ssh import MARK, Capture
 from enroot_lifecycle.job.reply import Reply, messages_in
+from enroot_lifecycle.state import reports
 from enroot_lifecycle.text import shorten
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ class Answer(Generic[T]):
     error: str | None = None  # why there is no content
     content: T | None = None
     reply: Reply = field(default_factory=Reply)  # a sweep may answer, and yet fail or warn
+    reported: float | None = None  # when the node left it, if it was not asked
 
 
 def _finite(number: str) -> float:
@@ -66,6 +69,24 @@ def understand(node: str, capture: Capture, read: Callable[[Json], T]) -> Answer
     except MALFORMED:
         error = "its answer cannot be read; run the command on the node"
     return Answer(node, capture.status, error)
+
+
+def from_report(node: str, text: str | Failure, read: Callable[[Json], T]) -> Answer[T]:
+    if isinstance(text, Failure):
+        return Answer(node, error=text.message)
+    try:
+        found = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        if found["format"] != reports.FORMAT:
+            return Answer(node, error=reported.NEWER)
+        return Answer(node, content=read(found), reported=float(found["time"]))
+    except MALFORMED:
+        return Answer(node, error=reported.DAMAGED)
+
+
+def ages(answers: Iterable[Answer[Any]]) -> Iterator[tuple[str, str]]:
+    """How old the reports are, with the nodes; the oldest last."""
+    found = nodes_by_fact({each.node: [reported.age(each.reported)] for each in answers if each.reported})
+    return ((band[1], counted(found[band])) for band in sorted(found))
 
 
 def contents(answers: Iterable[Answer[T]]) -> dict[str, T]:
@@ -113,5 +134,6 @@ def complaints(answer: Answer[Any]) -> list[str]:
 def exit_code(answers: Iterable[Answer[Any]]) -> int:
     """The highest of the nodes'. One that gave no answer counts as a failure."""
     return max(
-        2 if answer.exit_code == 2 else int(bool(answer.error or answer.exit_code)) for answer in answers
+        (2 if answer.exit_code == 2 else int(bool(answer.error or answer.exit_code)) for answer in answers),
+        default=0,
     )

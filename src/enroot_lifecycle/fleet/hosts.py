@@ -53,8 +53,8 @@ def expand(hostlist: str) -> list[str]:
     return names
 
 
-def of_partition(partition: str) -> list[str]:
-    """By host name, since ssh may not know a node by its name in Slurm. Nodes that are down count too."""
+def of_partition(partition: str, as_hosts: bool = True) -> list[str]:
+    """Nodes that are down count too."""
     hint = "`sinfo` lists the partitions; --nodes works without Slurm"
     if not shutil.which("sinfo"):
         raise Failure("--partition needs sinfo, which is not on the PATH", "add it, or use --nodes")
@@ -62,7 +62,13 @@ def of_partition(partition: str) -> list[str]:
     hosts: set[str] = set()
     # To sinfo, an empty name means every partition.
     for name in partition.split(","):
-        command = ["sinfo", "--noheader", "--Node", f"--partition={name}", "--format=%n"]
+        command = [
+            "sinfo",
+            "--noheader",
+            "--Node",
+            f"--partition={name}",
+            "--format=%n" if as_hosts else "--format=%N",
+        ]
         try:
             listed = name.strip() and slurm.ask(*command)
         except Failure as error:

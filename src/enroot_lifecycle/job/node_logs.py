@@ -33,21 +33,25 @@ class NodeLogs:
         self.containers: list[Event] = []
         self.unreached: dict[str, str] = {}  # why not
 
-    def gather(self, job: Allocation) -> None:
+    def gather(self, job: Allocation, may_submit: bool = True) -> None:
         """Of one component."""
-        for node, answer in sorted(self._ask(job).items()):
+        self.add(self._ask(job, may_submit))
+
+    def add(self, answers: Answers) -> None:
+        for node, answer in sorted(answers.items()):
             if isinstance(answer, str):
                 self.unreached[node] = answer
             elif not (entries := entries_in(answer, node)):
                 self.unreached[node] = "its answer is not a log of this version"
             else:
+                self.unreached.pop(node, None)
                 # Two components may share a node.
                 seen = self.events.setdefault(node, [])
                 done = [event for event in entries[0] if event not in seen]
                 seen += done
                 self.containers += history.containers_in([*done, *entries[1]])
 
-    def _ask(self, job: Allocation) -> Answers:
+    def _ask(self, job: Allocation, may_submit: bool) -> Answers:
         """By a step of the job while it runs, and otherwise by a new job on its nodes that have room."""
         nodes = self.slurm.expand(job.nodes)
         command = [*steps.SELF, "log", "--json", f"--job={job.job}", *self.cluster_args]
@@ -57,6 +61,8 @@ class NodeLogs:
             replied, answers = self._ask_as_owner(job, nodes, command)
             if replied:
                 return answers
+        if not may_submit:
+            return {}
         states = self.slurm.states()
         answers = {
             n: f"it is {states.get(n, 'unknown to Slurm')}, so no job can start there now" for n in nodes

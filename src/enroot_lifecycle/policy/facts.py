@@ -54,6 +54,10 @@ class Made(Value):
     notes: Sequence[str] = ()  # the end of the reason: what went otherwise than usual
     entry: str = ""  # that the overlay stands on
     unpacked: bool = False  # into the store, just now
+    image_bytes: int | None = None  # of the image's files, if they have been unpacked here
+    first_use_seconds: float | None = None  # what that took
+    origin: str = ""  # the image of a container that was there already
+    made_at: float | None = None  # when that one was made
     file: str = ""  # the image, as it was opened
     warning: str = ""
 
@@ -107,6 +111,7 @@ class Item(Value):
     target: str | None = None  # the root of an overlay, also for its names; or where a link leads
     image: str | None = None  # the entry of the store that an image is, or that an overlay stands on
     source: str | None = None  # the file that an image was unpacked from
+    unpack_seconds: float | None = None  # what it took to make an image's entry
     ensured: int | None = None  # the job that the user made it for, with `ensure`
     kept: float | None = None  # when its owner last asked to keep it
 
@@ -148,6 +153,7 @@ class Situation(Value):
     importing: Collection[int] = ()  # the users who are running `enroot import`
     unreadable: Collection[int] = ()  # the users whose processes an earlier look could not read
     unknown_owners: Collection[int] = ()
+    unread_requests: Collection[int] = ()  # the users who may have asked, from a login node, for a keep
     deleted_owner: int | None = None
     clock_step: float = 0  # how far the clock has lately jumped ahead
 

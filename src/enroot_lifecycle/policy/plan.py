@@ -231,6 +231,10 @@ class _Planner:
             return kept.replace(remove=True, reason="its owner's account is gone")
         if self.rules.named == "idle":
             return self._by_age(kept, self.rules.idle_after)
+        if self.settings.paths.reports and not self.sweeping:
+            return kept.replace(
+                held=True, reason="only a sweep can tell whether its owner has asked to keep it"
+            )
         # A job whose prolog never got to its record may have started the container since the confirmation.
         if self.sweeping or max(item.changed, item.last_use) < self.situation.confirmed <= self.situation.now:
             return kept.replace(remove=True, reason="the owner's last job on this node has ended")
@@ -334,14 +338,14 @@ def guard(decision: Decision, settings: Settings, situation: Situation, ours: bo
     item, rules = decision.item, settings.cleanup
     if not (decision.remove or decision.spare):
         return decision
-    # A time in the future counts as young only while it is near.
-    age = min(abs(situation.now - item.changed), abs(situation.now - item.last_use))
     if situation.disabled:
         obstacle = "enroot-lifecycle is disabled"
     elif item.busy:
         obstacle = item.busy
-    elif situation.slurm is not None and item.kind != "trash" and age < rules.min_age:
+    elif situation.slurm is not None and item.kind != "trash" and is_young(item, settings, situation):
         obstacle = "it is younger than cleanup.min_age"
+    elif decision.keepable and item.uid in situation.unread_requests:
+        obstacle = "its owner's requests in paths.reports cannot be read"
     elif rules.mode == "observe" and not ours:
         obstacle = "the mode is observe; enforce would remove it"
         decision = decision.replace(observed=decision.remove)
@@ -352,6 +356,12 @@ def guard(decision: Decision, settings: Settings, situation: Situation, ours: bo
     return decision.replace(
         spare=False, reason=f"{decision.reason}; {item.busy}" if item.busy else decision.reason
     )
+
+
+def is_young(item: Item, settings: Settings, situation: Situation) -> bool:
+    """A time in the future counts as young only while it is near."""
+    age = min(abs(situation.now - item.changed), abs(situation.now - item.last_use))
+    return age < settings.cleanup.min_age
 
 
 def by_age(kept: Decision, limit: int, situation: Situation) -> Decision:

@@ -156,7 +156,13 @@ class _Attempt:
         self._require_kept(image)
         reason = "; ".join([f"overlay on {image.description}", *source.notes])
         return Made(
-            strategy=self.strategy, reason=reason, notes=source.notes, entry=entry, unpacked=image.is_new
+            strategy=self.strategy,
+            reason=reason,
+            notes=source.notes,
+            entry=entry,
+            unpacked=image.is_new,
+            image_bytes=image.size,
+            first_use_seconds=image.unpack_seconds,
         )
 
     def _place(self) -> str:

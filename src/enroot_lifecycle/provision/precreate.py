@@ -20,7 +20,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy.facts import EXTRACT, FOUND, JOB, NAME, Decision, Made, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
-from enroot_lifecycle.provision import driver
+from enroot_lifecycle.provision import driver, existing
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.stack.requests import Request
 from enroot_lifecycle.state import locks, outcomes, records
@@ -102,7 +102,7 @@ class Requests:
                 raise Failure(
                     "a container of that name was there before the job", "remove it, or change the name"
                 )
-            return Made(strategy=FOUND, reason="it is there already")
+            return existing.describe(node, self.account, request, deadline)
         owner = (
             JOB if (request.job_scoped or scope == "job") and not is_kept_by_name(name, settings) else NAME
         )

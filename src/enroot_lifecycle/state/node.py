@@ -12,7 +12,7 @@ from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux import clock
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable, lineage
 from enroot_lifecycle.linux.paths import Cursor, NotLocal, is_sealed
-from enroot_lifecycle.policy.facts import FOUND, Decision, Made, Record, Situation
+from enroot_lifecycle.policy.facts import EXTRACT, FOUND, Decision, Made, Record, Situation
 from enroot_lifecycle.state import outcomes
 from enroot_lifecycle.state.directory import CONFIRMED, State
 from enroot_lifecycle.state.events import Journal, digest_in
@@ -108,7 +108,12 @@ class Node:
         item = decision.item
         self.removed.append(decision)
         name = f"the overlay of {item.label}" if item.label else item.source or item.name
-        self.journal.log(item.uid, decision.job, "removed", name, decision.reason, seconds, kind=item.kind)
+        # A file is gone at once. A tree is counted when the trash is emptied.
+        freed = {"bytes": item.size or 0} if item.kind in ("layer", "import") else {}
+        self.journal.log(
+            item.uid, decision.job, "removed", name, decision.reason, seconds, kind=item.kind, **freed
+        )
+        self.journal.count("freed_bytes", sum(freed.values()))
         self.journal.count(f"removed {item.kind}")
 
     def log_made(self, uid: int, job: int, name: str, image: str, made: Made, seconds: float) -> None:
@@ -116,9 +121,16 @@ class Node:
 
         strategy, digest = made.strategy, digest_in(made.file) or digest_in(image)
         action = "found" if strategy == FOUND else "made"
-        self.journal.log(
-            uid, job, action, name, made.reason, seconds, strategy=strategy, image=image, digest=digest
-        )
+        more = {
+            "image": made.origin or image,
+            "digest": digest_in(made.origin) if made.origin else digest,
+            "made_at": made.made_at,
+            "unpacked": None if strategy == FOUND else made.unpacked or strategy == EXTRACT,
+            "image_bytes": made.image_bytes,
+            "first_use_seconds": made.first_use_seconds,
+        }
+        known = {key: value for key, value in more.items() if value is not None}
+        self.journal.log(uid, job, action, name, made.reason, seconds, strategy=strategy, **known)
         self.journal.count(f"precreates {strategy}")
         self.journal.count(f"precreate_seconds {strategy}", seconds)
         count_container(self.journal, self.settings, strategy, seconds)

@@ -144,6 +144,8 @@ def requests(reports: str, node: str) -> dict[str, dict[str, Any]]:
     found = {}
     names = files.names_in(node) if enter_own_part(reports) else []
     for name in sorted(name for name in names if name.startswith(KEEP)):
+        if not stat.S_ISREG(os.lstat(f"{node}/{name}").st_mode):
+            continue
         try:
             content = json.loads(_read(f"{node}/{name}", MAX_REQUEST_BYTES))
         except (Failure, ValueError, RecursionError):

@@ -37,6 +37,9 @@ class Image(Value):
     entries: Sequence[Entry]  # the top one first, whose name stands for them all
     description: str  # for the log, after "overlay on"
     is_new: bool = False  # it has just taken room in the store
+    # For `savings`: what a copy of it takes in space and in time, if that has been measured.
+    size: int | None = None
+    unpack_seconds: float | None = None
 
 
 class Order(Value):

@@ -40,7 +40,7 @@ def build(
 
     What fails is left in the trash, for the caller to delete once the image's lock is released.
     """
-    staging = f"{store.images}/{STAGING}{key}"
+    staging, began = f"{store.images}/{STAGING}{key}", time.monotonic()
 
     def discard() -> None:
         with suppress(FileNotFoundError):
@@ -60,6 +60,7 @@ def build(
         integrity.write_index(staging, deadline)
         size = measure(f"{staging}/private", ["tree"], deadline).get("tree", contents.size)
         meta = {"format": FORMAT, "source": image.path, "boot": boot_id(), "synced": False}
+        meta["seconds"] = round(time.monotonic() - began, 3)
         files.write_json(f"{staging}/meta.json", meta | {"size": size, "inodes": contents.inodes})
         os.rename(staging, entry := store.entry(f"{key}-{time.time_ns() // 1000:013x}"))
         return entry

@@ -37,6 +37,7 @@ def describe(store: Store, path: str, thorough: bool = False) -> Item:
         return item.replace(busy="a newer release made it")
     try:
         item = item.replace(source=str(meta["source"]), size=int(meta["size"]), inodes=int(meta["inodes"]))
+        item = item.replace(unpack_seconds=meta.get("seconds"))
         if not meta["synced"] and meta["boot"] != boot_id():
             return item.replace(broken=TORN)
     except (KeyError, TypeError, ValueError):

@@ -96,6 +96,8 @@ class Unpacked(Backend):
             entries=[Entry(name=entry.image, path=entries.tree_of(entry.path))],
             description=f"{self.file.shown}, {'unpacked into the store' if is_new else 'in the store'}",
             is_new=is_new,
+            size=entry.size,
+            unpack_seconds=entry.unpack_seconds,
         )
 
     def _first_that_works(self) -> str:

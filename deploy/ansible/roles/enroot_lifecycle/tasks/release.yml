@@ -33,6 +33,6 @@
       {{ enroot_lifecycle_python.item | quote }} -I -m venv --without-pip .
       set -- wheels/pip-*.whl
       PIP_CONFIG_FILE=/dev/null bin/python -I "$1/pip" --isolated install --no-index --no-cache-dir \
-        --find-links wheels 'enroot-lifecycle[fleet]'
+        --find-links wheels enroot-lifecycle
       sync -f .
       touch complete
