@@ -56,6 +56,8 @@ def test_what_counts_and_for_how_much(site):
     log(site, 16, action="found")
     log(site, 15, action="emptied", bytes=70)
     log(site, 14, action="removed", kind="layer", bytes=7)
+    for damage in ({"image_bytes": "many"}, {"first_use_seconds": float("inf")}, {"job": [1]}):
+        log(site, 13, **HIT | damage)
     assert figures(site) == [7, 5, 1, 180, 120, 4000, 77]
 
 

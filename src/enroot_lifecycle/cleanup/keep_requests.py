@@ -72,11 +72,9 @@ def _honour_all(node: Node, directory: str, name: str, owner: Account, deadline:
 
 def _honour_one(node: Node, commands: OwnerCommands, request: dict[str, Any]) -> None:
     uid = commands.account.uid
-    match request:
-        case {"name": str(name), "undo": bool(undo), "time": float(asked) | int(asked)}:
-            pass
-        case _:
-            return commands.log_refused_keep("a container", Failure("its file cannot be read", "ask again"))
+    if not request:
+        return commands.log_refused_keep("a container", Failure("its file cannot be read", "ask again"))
+    name, undo, asked = request["name"], request["undo"], request["time"]
     try:
         # The node may have been down, or have held nothing of the user's.
         if asked < time.time() - max(node.settings.cleanup.keep_for, PATIENCE_SECONDS):

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 FORMAT = 1
 FILE = "events.jsonl"
 OLDER = "events.1.jsonl"
+# The optional fields that are numbers.
+FIGURES = ("bytes", "image_bytes", "first_use_seconds", "made_at")
 MAX_BYTES = 512 * 1024
 SYSLOG_INFO, SYSLOG_WARNING = 30, 28  # with the facility "daemon"
 
@@ -163,13 +165,16 @@ def read(state: State, uid: int) -> list[dict[str, Any]]:
             continue
         for line in lines:
             with suppress(ValueError, RecursionError):
-                if is_whole(event := from_json(line)):
+                # Without ACLs the file is the user's, who must not speak for another.
+                if is_whole(event := from_json(line)) and event["uid"] == uid:
                     events.append(event)
     return events
 
 
 def is_whole(event: Any) -> bool:
     try:
-        return bool(event["format"] == FORMAT and describe(event) and time.localtime(event["time"] + 0))
+        figures = [event["seconds"], event["job"] or 0, *(event.get(key, 0) for key in FIGURES)]
+        sound = event["format"] == FORMAT and all(0 <= figure < 1 << 64 for figure in figures)
+        return bool(sound and describe(event) and time.localtime(event["time"] + 0))
     except (ValueError, KeyError, TypeError, OverflowError, OSError):
         return False

@@ -141,7 +141,7 @@ def leave_request(reports: str, nodes: Iterable[str], name: str, undo: bool) -> 
 
 def requests(reports: str, node: str) -> dict[str, dict[str, Any]]:
     """By their files' names, oldest first. A damaged one is empty, and a newer release's is left out."""
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     names = files.names_in(node) if enter_own_part(reports) else []
     for name in sorted(name for name in names if name.startswith(KEEP)):
         if not stat.S_ISREG(os.lstat(f"{node}/{name}").st_mode):
@@ -149,11 +149,15 @@ def requests(reports: str, node: str) -> dict[str, dict[str, Any]]:
         try:
             content = json.loads(_read(f"{node}/{name}", MAX_REQUEST_BYTES))
         except (Failure, ValueError, RecursionError):
-            content = {}
-        if not isinstance(content, dict):
-            content = {}
-        if not files.is_newer(content, FORMAT):
-            found[name] = content
+            content = None
+        # The user wrote it, so nothing of it but these three fields goes back to root.
+        match content:
+            case {"format": int(version)} if version > FORMAT:
+                continue
+            case {"format": 1, "name": str(container), "undo": bool(undo), "time": float(at) | int(at)}:
+                found[name] = {"name": container, "undo": undo, "time": at}
+            case _:
+                found[name] = {}
         if len(found) == MAX_REQUESTS:
             break
     return found
