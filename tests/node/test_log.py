@@ -5,10 +5,11 @@ import shutil
 import socket
 from contextlib import closing
 
+from enroot_lifecycle.provision import client
 from enroot_lifecycle.stack.requests import PYXIS_OPTION
 from enroot_lifecycle.state import events
 from enroot_lifecycle.state.directory import State
-from harness.service import Service, until
+from harness.service import Service, acting_as, until
 from harness.site import run
 from lab.users import ANA, BEN
 
@@ -128,3 +129,13 @@ def test_work_under_way_shows_as_such_until_it_is_done(site, product, image):
         step.communicate()
         service.settle()
         assert log() == [("made", "main_7"), ("made", "pyxis_7.0")]
+
+
+def test_a_name_that_is_moved_aside_is_logged(site):
+    site.prolog(7)
+    (name := site.data() / "pyxis_dev").symlink_to("/absent/overlay.7.name.x/root/pyxis_dev")
+    with acting_as(ANA):
+        assert client.clear_the_way(str(name), may_share=True) == client.FREE
+    [aside] = site.data().glob("pyxis_*")
+    site.epilog(7)
+    assert f"it is now called {aside.name}" in site.reasons("refused")

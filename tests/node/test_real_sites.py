@@ -109,6 +109,15 @@ def test_a_store_whose_parent_is_opened_is_emptied_once_it_holds_no_container(si
     assert not first.exists()
 
 
+@pytest.mark.parametrize(("entry", "goes"), [("v1/1500/image.x", True), ("v1/image.x", False)])
+def test_a_stranded_store_of_version_1_is_emptied_and_an_image_cache_is_not(site, entry, goes):
+    run("mkdir", "-m", "777", site.disk / "data")
+    (site.store_place() / entry).mkdir(parents=True)
+    (site.store_place() / entry / "meta.json").touch()
+    site.sweep()
+    assert (os.listdir(site.store_place()) == []) == goes
+
+
 def test_another_directory_of_roots_under_the_stores_name_is_not_emptied(site):
     run("mkdir", "-m", "777", site.disk / "data")
     (site.disk / "data/roots/v2/precious").mkdir(parents=True)

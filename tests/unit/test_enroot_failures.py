@@ -115,3 +115,14 @@ def test_enroot_3_has_no_digest_to_give(tmp_path):
 def test_no_enroot():
     with pytest.raises(Failure, match="enroot is not installed"):
         Enroot("/no/such/enroot", {}).setup(Deadline(60))
+
+
+def test_what_enroots_helpers_leave_in_tmpdir_goes_with_the_attempt(tmp_path):
+    (temp := tmp_path / "tmp").mkdir()
+    (enroot := tmp_path / "enroot").write_text(f"#!/bin/sh\nmktemp >&2 && echo sha256:{'0' * 64}\n")
+    enroot.chmod(0o755)
+    talker = registry.Registry(Enroot(str(enroot), {"TMPDIR": str(temp)}), Images(), Deadline(60))
+    assert (talker.digest("docker://r#a:1", patient=False), list(temp.iterdir())) == (
+        f"sha256:{'0' * 64}",
+        [],
+    )

@@ -123,7 +123,8 @@ class Registry:
         temp = f"{parent or self._any_temp()}/{STAGING}{os.urandom(8).hex()}"
         # enroot insists on making its directories, even those that it will not use.
         paths = ["TEMP", "CACHE", "DATA", "RUNTIME", *["CONFIG"] * self._anonymous]
-        more = {f"ENROOT_{name}_PATH": temp for name in paths} | {"CURL_HOME": temp}
+        # GNU parallel keeps its output in TMPDIR, and leaves it there when it is killed.
+        more = {f"ENROOT_{name}_PATH": temp for name in paths} | {"CURL_HOME": temp, "TMPDIR": temp}
         with staging.held(temp, self.deadline):
             try:
                 self._configure_curl(temp)

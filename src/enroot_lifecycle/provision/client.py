@@ -93,7 +93,11 @@ def clear_the_way(path: str, may_share: bool) -> str:
             return TAKEN
         if ".name." in target and not os.path.ismount(_mount_point(target)):
             # Its overlay cannot be mounted now, and the link is all that keeps what was written to it.
-            os.rename(path, f"{path}-unmounted-{os.urandom(4).hex()}")
+            from enroot_lifecycle.state import fallbacks
+
+            os.rename(path, aside := f"{path}-unmounted-{os.urandom(4).hex()}")
+            why = f"its overlay is not mounted, so it is now called {os.path.basename(aside)}"
+            fallbacks.append(os.path.dirname(path), fallbacks.NO_JOB, "refused", os.path.basename(path), why)
         else:
             os.unlink(path)
     except FileNotFoundError:

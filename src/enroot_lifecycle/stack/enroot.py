@@ -202,12 +202,10 @@ def _last_answer(environment: Mapping[str, str]) -> str:
 
 def _full_disk(line: str, before: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Failure:
     """enroot has cleared up by now, so only its phase tells which disk it was."""
-    if "Is the disk full" in line:
-        # GNU parallel keeps its output there.
-        place, setting = f"the temp path {environment.get('TMPDIR') or '/tmp'}", "TMPDIR"
-    elif "Creating squashfs" in before:
+    if "Creating squashfs" in before:
         place, setting = f"the image cache {arguments[2].partition('/import.')[0]}", "images.cache"
-    elif "Extracting image" in before or line.startswith(("tar", "mkdir")):
+    # The last is GNU parallel's.
+    elif "Extracting image" in before or line.startswith(("tar", "mkdir")) or "Is the disk full" in line:
         place, setting = (
             f"the temp path {os.path.dirname(environment.get('ENROOT_TEMP_PATH', ''))}",
             "ENROOT_TEMP_PATH",

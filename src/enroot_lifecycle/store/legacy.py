@@ -24,6 +24,14 @@ if TYPE_CHECKING:
 
 LAYOUTS = ("v1",)
 
+
+def is_store_of_v1() -> bool:
+    """Of the working directory. An image cache has a `v1` too, but no entry in a directory for a uid."""
+    from glob import glob
+
+    return bool(glob("v1/[0-9]*/image.*/meta.json"))
+
+
 # Overlays
 
 

@@ -17,7 +17,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import Cursor, is_ours, is_sealed, open_directory
 from enroot_lifecycle.policy.facts import NAME
 from enroot_lifecycle.state.directory import COPIES, State
-from enroot_lifecycle.store import cover
+from enroot_lifecycle.store import cover, legacy
 from enroot_lifecycle.store.layout import LAYOUT, OVERLAY, bind_of, known_places, root_of
 
 VERSIONS = ("v1", LAYOUT)
@@ -49,7 +49,9 @@ def _empty(store: int, deadline: Deadline) -> bool:
     os.chdir(bind if os.path.isdir(f"{bind}/{LAYOUT}") else store)
     names = os.listdir()
     # A user may have given the name to another directory of root's, or a later release may have been here.
-    is_store = set(names) <= {*VERSIONS, COPIES} and os.path.isdir(f"{LAYOUT}/images")
+    is_store = set(names) <= {*VERSIONS, COPIES} and (
+        os.path.isdir(f"{LAYOUT}/images") or legacy.is_store_of_v1()
+    )
     if not is_store or glob(f"v?/*/{OVERLAY}*.{NAME}.*"):
         return False
     # Not by the mount table, whose paths a user can change.
