@@ -4,7 +4,7 @@ import sys
 if sys.argv[1:3] == ["importer", "--"]:
     from enroot_lifecycle.job import pyxis_importer
 
-    pyxis_importer.main(*sys.argv[3:5])
+    pyxis_importer.main(*sys.argv[3:7])
 elif sys.argv[1:3] == ["pack", "--"]:
     from enroot_lifecycle.job import save
 

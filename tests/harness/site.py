@@ -272,12 +272,16 @@ class Site:
         assert result.returncode == status, result.stdout + result.stderr
         return json.loads(result.stdout)
 
-    def enroot(self, *arguments, user=ANA, **options):
+    def enroot(self, *arguments, user=ANA, more=None, **options):
         paths = {
             f"ENROOT_{key.upper()}_PATH": str(self.path(key, user)) for key in ("runtime", "cache", "data")
         }
         return run(
-            "enroot", *arguments, user=user, env={"PATH": PATH, "HOME": "/nonexistent", **paths}, **options
+            "enroot",
+            *arguments,
+            user=user,
+            env={"PATH": PATH, "HOME": "/nonexistent", **paths, **(more or {})},
+            **options,
         )
 
     # Looking

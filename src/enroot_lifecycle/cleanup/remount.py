@@ -124,7 +124,7 @@ class _NamedOverlay:
             syscalls.mount(old, self.root, "bind", syscalls.MS_BIND)
         else:
             self._require_whole(entry)
-            overlay.mount_on_trees(path, [entries.tree_of(entry)], self.account)
+            overlay.mount_on_trees(path, entries.trees_of(self.store, self.overlay.image or ""), self.account)
         overlay.open_up(path)
         job_namespaces.show(self.node, self.account.uid, self.root)
 
@@ -134,7 +134,8 @@ class _NamedOverlay:
             raise Failure(f"its image may have empty files: {entries.TORN}")
         if entry.lossy:
             # A restore or a relabelling also changes the times that show a loss.
-            if entries.count_files(path, self.deadline) < (entry.inodes or 0):
+            trees = entries.trees_of(self.store, str(entry.image))
+            if entries.count_files(trees, self.deadline) < (entry.inodes or 0):
                 raise Failure("files have been deleted from its image's copy in the store")
         elif not entry.broken:
             cover.note_checked(self.store, path)

@@ -21,7 +21,7 @@ from enroot_lifecycle.policy.plan import debris as judge_debris
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import CONFIRMED
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store import cover, integrity, legacy, stranded, unmounting
+from enroot_lifecycle.store import cover, integrity, legacy, outdated, stranded, unmounting
 from enroot_lifecycle.store.collector import Collector
 from enroot_lifecycle.store.entries import make_durable
 
@@ -75,6 +75,8 @@ def _remount_all(node: Node, only: int | None) -> None:
     stores, deadline = Observer(node).stores, Deadline(node.settings.sweep.timeout / 4)
     for store in [] if is_disabled() else stores:
         legacy.convert_entries(node, store, deadline)
+        if only is None:
+            outdated.mark_all(node, store, deadline.within(USER_SECONDS))
     for uid in sorted({uid for store in stores for uid in store.users() if only in (None, uid)}):
         with suppress(TimedOut):
             remount.remount_named(node, uid, deadline.within(USER_SECONDS))

@@ -19,6 +19,7 @@ from enroot_lifecycle.text import duration
 
 MADE_AS = {
     "store": "made as an overlay on the node's unpacked copy",
+    "layers": "made as an overlay on the image's layers",
     "trusted": "made as an overlay on the mounted image",
     "lazy": "made as an overlay that reads the image through FUSE",
     "extract": "unpacked into a directory of its own",

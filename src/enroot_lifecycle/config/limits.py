@@ -6,6 +6,11 @@ from enroot_lifecycle.config.settings import Settings, in_bytes
 from enroot_lifecycle.linux.confine import Limits
 
 
-def limits_of(settings: Settings) -> Limits:
+def limits_of(settings: Settings, lent: int = 0, least: int = 1) -> Limits:
+    """`lent` counts the CPUs of the jobs that wait for the work. It gets them, with their part of the RAM."""
     ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Limits(cpus=settings.precreate.cpus, memory=in_bytes(settings.precreate.memory, ram))
+    theirs = ram * lent // max(lent, os.cpu_count() or 1)
+    return Limits(
+        cpus=max(settings.precreate.cpus, lent, least),
+        memory=max(in_bytes(settings.precreate.memory, ram), theirs),
+    )

@@ -88,7 +88,8 @@ class _Prolog:
         if requests and not (self.settings.enroot.wrapper and self._handed_over(node, record, requests)):
             from enroot_lifecycle.provision.precreate import Requests
 
-            Requests(node, self.account, record).fulfil(requests, self.making_deadline)
+            cpus = range(min(job.cpus, os.cpu_count() or 1))
+            Requests(node, self.account, record, cpus=cpus).fulfil(requests, self.making_deadline)
         disk_watch.start_if_missed(node, self.stores)
 
     def _make_directories(self) -> None:

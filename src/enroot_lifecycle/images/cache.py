@@ -10,7 +10,7 @@ from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.config.template import is_personal
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, PIN
+from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, LIST, PIN
 from enroot_lifecycle.images.leases import Lease as Lease
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.images.shelf import Meaning, Shelf, digest_in, key_of, name_of
@@ -64,9 +64,13 @@ class Cache:
         job: int | None,
         may_import: bool,
         refresh: bool = False,
+        layers: bool = False,
     ) -> Cached:
-        """With `refresh`, only what the registry says now will do."""
-        search = _Search(self, reference, registry, lease, may_import, refresh)
+        """With `refresh`, only what the registry says now will do.
+
+        With `layers`, an image that no cache has as a file is not imported: the result is a `LayerList`.
+        """
+        search = _Search(self, reference, registry, lease, may_import, refresh, layers)
         if job:
             self.leave_sign(LEASED, job)
         if not job or search.obstacle:
@@ -88,7 +92,7 @@ class Cache:
                 return search.obtain(first)
         return cached
 
-    def meanings(self, reference: Reference) -> list[Meaning]:
+    def meanings(self, reference: Reference, layers: bool = False) -> list[Meaning]:
         """The images here that it is known to stand for. Of a tag, only the latest word counts."""
         found = [own] if (own := self.shelf.meaning(reference)) else []
         if self.site and (theirs := self.site.meaning(reference)):
@@ -100,7 +104,11 @@ class Cache:
         elif found:
             key, confirmed = found[0].key.removeprefix(IN_SITE), found[0].confirmed
             found = [Meaning(key=place + key, confirmed=confirmed) for place in (IN_SITE, "")]
-        return [meaning for meaning in found if self._has(meaning.key)]
+        return [
+            meaning
+            for meaning in found
+            if self._has(meaning.key) or (layers and self._has(f"{LIST}-{meaning.key}"))
+        ]
 
     def _has(self, key: str) -> bool:
         shelf = self.site if key.startswith(IN_SITE) else self.shelf
@@ -111,7 +119,7 @@ class Cache:
         self.make_directory()
         key = f"once-{_short(lease.holder)}"
         clear(self.shelf.entry(key))
-        return Cached(how=self.shelf.add(key, uri, uri, registry, lease), path=self.shelf.file(key))
+        return Cached(how=self.shelf.add_image(key, uri, uri, registry, lease), path=self.shelf.file(key))
 
     def hold(self, entry: str, job: int) -> None:
         """Lease an entry by its real path, if it is in one of the caches that the job's epilog visits."""
@@ -211,10 +219,11 @@ class _Search:
         lease: Lease,
         may_import: bool,
         refresh: bool,
+        layers: bool,
     ) -> None:
         self.cache, self.shelf, self.reference, self.registry = cache, cache.shelf, reference, registry
         self.lease, self.may_import, self.refresh = lease, may_import, refresh
-        self.name = name_of(reference)
+        self.name, self.layers = name_of(reference), layers
         self.warning = ""
         # The site's cache serves even where the user can have none.
         self.obstacle: Failure | None = None
@@ -228,7 +237,7 @@ class _Search:
     def latest(self) -> tuple[str, Cached]:
         known = [
             each
-            for each in self.cache.meanings(self.reference)
+            for each in self.cache.meanings(self.reference, self.layers)
             if each.key.startswith(IN_SITE) or not self.obstacle
         ]
         # A digest never moves.
@@ -255,30 +264,39 @@ class _Search:
         return next(((each, cached) for each in meanings if (cached := self._take(each.key))), None)
 
     def _current(self, patient: bool) -> tuple[str, Cached]:
-        exact, last = self.reference.digest, self.shelf.meaning(self.reference)
+        exact = self.reference.digest
         # The digest of a list of images is not that of this machine's, under which the site's cache has it.
-        given = self.registry.digest(self.reference.uri(), patient) if self.cache.site or not exact else None
+        given = exact if exact and not self.cache.site else self._ask(patient)
         confirmed = self.registry.answered_at()
-        if given and (cached := self._from_site(key_of(given))):
+        if cached := self._from_site(key_of(given)):
             key = IN_SITE + key_of(given)
         else:
-            exact = exact or given
-            key = key_of(exact) if exact else self._numbered(last.key if last else None)
-            cached = self.obtain(key, patient)
-        try:
-            if not self.obstacle:
-                self.shelf.remember(self.reference, Meaning(key=key, confirmed=confirmed))
-        except OSError:
-            # A user who is over quota can still use what they have. Only a number must not be forgotten.
-            if not (digest_in(key) or (last and last.key == key)):
-                raise
+            cached = self.obtain(key := key_of(exact or given), patient)
+        self._remember(self.reference, Meaning(key=key, confirmed=confirmed))
         return key, cached
+
+    def _ask(self, patient: bool) -> str:
+        """One more link says what the tag's last list of images held, so that a HEAD confirms the tag."""
+        noted = self.reference.replace(version=f"{self.reference.version} list")
+        last = self.shelf.meaning(noted)
+        lists = {words[0]: words[1]} if last and len(words := last.key.split()) == 2 else {}
+        count, given = len(lists), self.registry.digest(self.reference.uri(), patient, lists)
+        if len(lists) > count:
+            self._remember(noted, Meaning(key=" ".join(lists.popitem()), confirmed=time.time()))
+        return given
+
+    def _remember(self, reference: Reference, meaning: Meaning) -> None:
+        # A user who is over quota can still use what they have.
+        with suppress(OSError):
+            if not self.obstacle:
+                self.shelf.remember(reference, meaning)
 
     def _take(self, key: str) -> Cached | None:
         if key.startswith(IN_SITE):
             return self._from_site(key.removeprefix(IN_SITE))
-        if self.shelf.lease(key, self.lease, str(self.reference)):
-            return self._own(key, "from the cache")
+        for held in (key, f"{LIST}-{key}") if self.layers else (key,):
+            if self.shelf.lease(held, self.lease, str(self.reference)):
+                return self._own(held, "from the cache")
         return None
 
     def obtain(self, key: str, patient: bool = True) -> Cached:
@@ -291,7 +309,10 @@ class _Search:
         if not self.may_import:
             raise NotCached("it is not in the cache, and the prolog may not import", "run `pull` first")
         uri, source = self.reference.uri(digest_in(key)), str(self.reference)
-        return self._own(key, self.shelf.add(key, uri, source, self.registry, self.lease, patient))
+        if self.layers:
+            self.shelf.add_image(key := f"{LIST}-{key}", uri, source, self.registry, self.lease, patient)
+            return self._own(key, "listed")
+        return self._own(key, self.shelf.add_image(key, uri, source, self.registry, self.lease, patient))
 
     def _own(self, key: str, how: str) -> Cached:
         if self.warning:
@@ -304,10 +325,3 @@ class _Search:
         except (OSError, Failure) as error:
             self.warning = f"the site's copy is not used: {explain(error).message}"
             return None
-
-    def _numbered(self, last: str | None) -> str:
-        """With no digest to be had, numbering the imports lets all who come at once agree on a key."""
-        if last and not self.refresh and _is_recent(self.shelf.file(last), self.cache.rules.max_age):
-            return last
-        number = (last or "").rpartition(".")[2]
-        return f"{os.uname().machine}-{self.name}.{int(number) + 1 if number.isdigit() else 0}"

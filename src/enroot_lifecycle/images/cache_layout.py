@@ -3,6 +3,8 @@
 CACHE/v1/image.KEY/image.sqsh
                   /reference -> TEXT    what it was imported from
                   /lease.HOLDER         in use until its mtime; in the site's cache, under leases/
+         image.layers-KEY/layers        an image as the list of its layers
+         image.blob-DIGEST/blob         a layer as its registry sent it
          import.KEY/TOKEN/              the lock on an import, and its work
          tag.REFERENCE -> KEY           what the tag meant at the link's mtime
          pin.JOB.REFERENCE -> KEY       what it means for one job; site.KEY is in the site's cache
@@ -20,6 +22,8 @@ from enroot_lifecycle.policy.facts import Item
 
 VERSION = "v1"
 ENTRY, IMPORT, TAG, PIN, LEASE, IN_SITE = "image.", "import.", "tag.", "pin.", "lease.", "site."
+# The keys of the entries that are no squashfs files start with these, which are also their files' names.
+LIST, BLOB = "layers", "blob"
 FILE, REFERENCE, LEASES = "image.sqsh", "reference", "leases"
 # How the reference of a file that came from no registry starts. No host has a name in .invalid.
 STAGED = "staged.invalid#"
@@ -42,7 +46,7 @@ def describe_entry(item: Item, entry: int) -> Item:
         with suppress(FileNotFoundError):
             if name.startswith(LEASE) and os.lstat(name, dir_fd=entry).st_mtime > time.time():
                 item = item.replace(busy=item.busy or "a job has a lease on it")
-            elif name == FILE:
+            elif name in (FILE, LIST, BLOB):
                 item = item.replace(size=os.lstat(name, dir_fd=entry).st_size, inodes=2)
     with suppress(OSError):
         item = item.replace(source=os.readlink(REFERENCE, dir_fd=entry))

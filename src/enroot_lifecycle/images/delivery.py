@@ -32,7 +32,9 @@ class Delivery(Registry):
     def answered_at(self) -> float:
         return self._confirmed
 
-    def digest(self, uri: str, patient: bool) -> str | None:
+    def digest(self, uri: str, patient: bool, lists: dict[str, str] | None = None) -> str:
+        if not self._digest:
+            raise Absent
         return self._digest
 
     def fetch(self, uri: str, file: str, beat: Callable[[], None], patient: bool = True) -> None:
@@ -42,7 +44,6 @@ class Delivery(Registry):
 
 
 def digest_of(cached: str) -> str | None:
-    """None for an import of enroot 3."""
     found = re.search(r"sha256-([0-9a-f]{64})", os.path.basename(os.path.dirname(cached)))
     return f"sha256:{found[1]}" if found else None
 

@@ -22,7 +22,6 @@ def staging_name(uid: int, name: str) -> str:
 
 def extract(
     image: ImageFile,
-    contents: squashfs.Contents,
     name: str,
     cpus: int,
     deadline: Deadline,
@@ -43,7 +42,7 @@ def extract(
                 return False
             for complaint in _empty(aside, deadline):
                 raise Failure(f"cannot clear an earlier attempt: {complaint}")
-            squashfs.unpack(image, contents, tree, cpus, deadline, ask_for_room)
+            squashfs.unpack(image, tree, cpus, deadline, ask_for_room)
             if mark:
                 files.remove(marker := f"{tree}/{ENSURED}{name}")
                 os.symlink(mark, marker)

@@ -59,9 +59,10 @@ def get(
     job: int | None,
     may_import: bool = True,
     refresh: bool = False,
+    layers: bool = False,
 ) -> Cached:
     with naming(image) as wanted:
-        return cache.get(wanted, registry, lease, job, may_import, refresh)
+        return cache.get(wanted, registry, lease, job, may_import, refresh, layers)
 
 
 def share(settings: Settings, registry: Registry, image: str, group: int | None) -> Cached:
@@ -91,6 +92,12 @@ def leased(
                 act(lambda: cache.release(lease.holder), Deadline(2), "releasing the image")
 
 
+def tools_of(account: Account, settings: Settings, deadline: Deadline) -> tuple[Account, Cache, Registry]:
+    """For root, to hand to a child that has the user's rights."""
+    account = (look_up(account.uid) or account).replace(gid=account.gid)
+    return account, cache_of(settings, account), _registry_for(account, settings, deadline)
+
+
 def leased_for(
     account: Account,
     settings: Settings,
@@ -98,13 +105,13 @@ def leased_for(
     job: int | None,
     deadline: Deadline,
     may_import: bool = True,
+    layers: bool = False,
 ) -> AbstractContextManager[Cached]:
-    account = (look_up(account.uid) or account).replace(gid=account.gid)
-    cache, registry = cache_of(settings, account), _registry_for(account, settings, deadline)
+    account, cache, registry = tools_of(account, settings, deadline)
 
     def work(lease: Lease) -> Cached:
         try:
-            return get(cache, registry, image, lease, job, may_import)
+            return get(cache, registry, image, lease, job, may_import, layers=layers)
         except Denied as error:
             if not job:
                 raise
@@ -157,4 +164,4 @@ def _registry_for(account: Account, settings: Settings, deadline: Deadline) -> R
     options = ["-mem", f"{limits_of(settings).memory // 4 >> 20}M", *settings.images.squash_options]
     rules = settings.images.replace(squash_options=options)
     # The child stops a little early, to clear away a partial import.
-    return Registry(enroot, rules, Deadline(deadline.left() - min(deadline.left() / 4, 10)))
+    return Registry(enroot, rules, deadline.changed(None, -min(deadline.left() / 4, 10)))

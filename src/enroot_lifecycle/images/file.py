@@ -19,10 +19,9 @@ class ImageFile(Value):
     fd: int
     path: str  # with every link resolved
     device: int
-    inode: int
     size: int
     modified: int
-    changed: int
+    version: str
     owners: int  # how many uids and gids its files have between them
     reference: str = ""  # what it was imported from, by its user's word
 
@@ -30,10 +29,10 @@ class ImageFile(Value):
     def shown(self) -> str:
         return self.reference or self.path
 
-    @property
-    def version(self) -> str:
-        """Differs once the file is changed or replaced. Not the device, which an automount gets anew."""
-        return f"{self.inode}:{self.size}:{self.modified}:{self.changed}"
+
+def version_of(status: os.stat_result) -> str:
+    """Differs once the file is changed or replaced. Not the device, which an automount gets anew."""
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def describe(fd: int, shown: str) -> ImageFile:
@@ -50,10 +49,9 @@ def describe(fd: int, shown: str) -> ImageFile:
         fd=fd,
         path=os.readlink(f"/proc/self/fd/{fd}"),
         device=status.st_dev,
-        inode=status.st_ino,
         size=status.st_size,
         modified=status.st_mtime_ns,
-        changed=status.st_ctime_ns,
+        version=version_of(status),
         owners=int.from_bytes(superblock[26:28], "little"),
     )
 

@@ -1,4 +1,4 @@
-"""How a mounted image differs from the tree that `enroot create` makes. It all runs as the user."""
+"""How an image's modes differ from those of the tree that `enroot create` makes. None of it runs as root."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from contextlib import suppress
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import squashfs
 from enroot_lifecycle.images.file import ImageFile
+from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.value import Value
@@ -70,7 +71,7 @@ def list_fixes(image: ImageFile, deadline: Deadline) -> Fixes:
     if os.pread(image.fd, len(NO_XATTRS), XATTRS_AT) != NO_XATTRS:
         return Fixes(obstacle="it has extended attributes (mksquashfs -no-xattrs leaves them out)", wrong={})
     try:
-        squashfs.list_files(image, None, deadline, take)
+        squashfs.list_files(image, deadline, take)
     except _Unsuitable as error:
         return Fixes(obstacle=error.message, wrong={})
     return Fixes(wrong=wrong)
@@ -109,3 +110,16 @@ def _fix_one(name: str, depth: int) -> None:
             os.chmod(f"/proc/self/fd/{file}", unpacked_mode(mode, depth))
     finally:
         os.close(file)
+
+
+def correct(tree: str, deadline: Deadline) -> None:
+    """Give the modes of `unpacked_mode` to a tree that nobody else can reach."""
+    # find must be able to enter a directory before it goes on.
+    closed = ["!", "-perm", "-500", "-exec", "chmod", "u+rx", "{}", ";"]
+    directories = ["-type", "d", "(", *closed, "-o", "!", "-perm", "-200", "-o", "-perm", "/6000", ")"]
+    unusual = ["-perm", "/6022", "-o", "!", "-perm", "-400", "-o", "-perm", "/011", "!", "-perm", "-100"]
+    others = ["!", "-type", "d", "!", "-type", "l", "(", *unusual, ")"]
+    command = ["find", tree, "(", *directories, "-o", *others, ")", "-printf", r"%d %p\0"]
+    for row in programs.run(command, deadline).output.split("\0")[:-1]:
+        depth, _, path = row.partition(" ")
+        os.chmod(path, unpacked_mode(os.lstat(path).st_mode, int(depth)))

@@ -1,4 +1,4 @@
-"""Talks to registries through enroot: with retries, a limit on stalls, and nothing left behind."""
+"""Talks to registries, also through enroot: with retries, a limit on stalls, and nothing left behind."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from typing import TypeVar
 
 from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.images.oci import PAUSES, Repository
 from enroot_lifecycle.linux import files, programs, staging
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import STAGING
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.removal import clear
-from enroot_lifecycle.stack.enroot import HEADERS, Enroot, NoDigest, PassingFault, Setup, Unexplained
+from enroot_lifecycle.stack.enroot import HEADERS, Enroot, PassingFault, Setup
+from enroot_lifecycle.stack.reference import Reference, parse
 
 T = TypeVar("T")
 
-PAUSES = (1, 4)
 ZSTD, UNCOMPRESSED = "-comp zstd -Xcompression-level 1", "-noI -noD -noF -noX"
 
 
@@ -50,7 +51,7 @@ class Registry:
         on_phase: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.enroot, self.rules, self.deadline, self.on_phase = enroot, rules, deadline, on_phase
-        self._setup: Setup | None = None
+        self._repositories: dict[str, Repository] = {}
         self._keeps_layers, self._anonymous = True, False
 
     def for_the_site(self, anonymous: bool) -> Registry:
@@ -61,19 +62,39 @@ class Registry:
 
     @property
     def setup(self) -> Setup:
-        self._setup = self._setup or self.enroot.setup(self.deadline)
-        return self._setup
+        return self.enroot.setup(self.deadline)
 
-    def digest(self, uri: str, patient: bool) -> str | None:
-        """None under enroot 3, and from a registry that does not tell."""
-        # Each step comes here, and reading enroot's settings would be one more run of it.
-        temp = _usable(self.enroot.environment.get("ENROOT_TEMP_PATH"))
-        try:
-            return self._attempt(lambda more: self.enroot.digest(uri, self.deadline, more), temp, patient)
-        except Unexplained as error:
-            if isinstance(error, NoDigest) or self.setup.major < 4:
-                return None
-            raise
+    def repository(self, reference: Reference) -> Repository:
+        """It keeps its token."""
+        if (name := reference.uri("any")) not in self._repositories:
+            self._repositories[name] = Repository(
+                self.enroot, reference, self.rules.stall_timeout, self.deadline, self._anonymous
+            )
+        return self._repositories[name]
+
+    def digest(self, uri: str, patient: bool, lists: dict[str, str] | None = None) -> str:
+        """That of this machine's image. `lists` has it by the digest of a list of images, or gains it."""
+        repository, known = self.repository(wanted := parse(uri)), {} if lists is None else lists
+
+        def ask() -> str:
+            digest, is_list = repository.head(wanted.version)
+            if not digest:
+                return repository.manifest(wanted.version)[0]
+            if is_list and digest not in known:
+                known[digest] = repository.manifest(digest)[0]
+            return known[digest] if is_list else digest
+
+        return self._retrying(ask, patient)
+
+    def list_layers(self, uri: str, source: str, file: str, patient: bool) -> None:
+        from enroot_lifecycle.images.manifest import write_list
+
+        repository = self.repository(wanted := parse(uri))
+        self._attempt(
+            lambda more: write_list(repository, wanted.version, source, file, more["CURL_HOME"]),
+            self.temp(),
+            patient,
+        )
 
     def answered_at(self) -> float:
         """When what `digest` says was true."""
@@ -128,17 +149,20 @@ class Registry:
         with staging.held(temp, self.deadline):
             try:
                 self._configure_curl(temp)
-                for pause in PAUSES if patient else ():
-                    try:
-                        return work(more)
-                    except PassingFault as fault:
-                        if self.deadline.left() < 2 * pause:
-                            raise
-                        self.on_phase(f"Trying again in {pause}s: {fault.message}")
-                        time.sleep(pause)
-                return work(more)
+                return self._retrying(lambda: work(more), patient)
             finally:
                 clear(temp)
+
+    def _retrying(self, work: Callable[[], T], patient: bool) -> T:
+        for pause in PAUSES if patient else ():
+            try:
+                return work()
+            except PassingFault as fault:
+                if self.deadline.left() < 2 * pause:
+                    raise
+                self.on_phase(f"Trying again in {pause}s: {fault.message}")
+                time.sleep(pause)
+        return work()
 
     def _configure_curl(self, directory: str) -> None:
         """enroot can limit only a transfer's whole time, which would cut off a large layer too."""

@@ -1,14 +1,18 @@
-"""Runs a program that writes much, on a disk where idle entries may hold the room that it needs."""
+"""Runs programs that write much, on a disk where idle entries may hold the room that they need."""
 
 from __future__ import annotations
 
 import os
+import re
+import select
 import signal
+import subprocess
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
-from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.linux import programs
+from enroot_lifecycle.errors import Failure, TimedOut
+from enroot_lifecycle.linux import children, programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.space import Amount, lacking, space_at
 
@@ -18,6 +22,7 @@ DISK_FULL = "No space left on device"
 # Each follows the freeing of a twentieth of the disk at least.
 ATTEMPTS = 20
 WATCH_SECONDS = 3
+GLANCE_MS = 10
 
 
 class NoRoom(Failure):
@@ -33,39 +38,24 @@ def require_room(what: str, wanted: Amount, directory: str | int = ".") -> None:
         raise NoRoom(what, missing)
 
 
-def run_writer(
-    command: Sequence[str],
+def run_writers(
+    commands: Sequence[Sequence[str]],
     what: str,
     clear: Callable[[], None],
     ask_for_room: AskForRoom | None,
     deadline: Deadline,
-    on_output: Callable[[bytes], None],
     pass_fds: Sequence[int],
 ) -> None:
-    """It is paused while room is made. If it was too quick for that, it starts again after `clear`.
+    """They are paused while room is made. If they were too quick for that, they start again after `clear`.
 
     Without `ask_for_room` the work is a job's own, and may use the last block, as enroot's would.
     """
-    pid = 0
-
-    def started(process: int) -> None:
-        nonlocal pid
-        pid = process
-
-    def keep_the_reserve(_: bytes) -> None:
-        if ask_for_room and lacking(space_at("."), Amount()):
-            os.kill(pid, signal.SIGSTOP)
-            ask_for_room()
-            os.kill(pid, signal.SIGCONT)
-
     for _ in range(ATTEMPTS):
-        ran = programs.run(
-            command, deadline, on_output, keep_the_reserve, pass_fds=pass_fds, check=False, on_start=started
-        )
+        ran = _side_by_side(commands, ask_for_room, deadline, pass_fds)
         # Before 4.5, unsquashfs exits 0 even then.
         full = DISK_FULL in ran.complaints
         if ran.status and not full:
-            raise Failure(f"{command[0]} failed: {ran.last_words}")
+            raise Failure(f"{commands[0][0]} failed: {ran.last_words}")
         if ask_for_room and lacking(space_at("."), Amount()):
             ask_for_room()
         if not full:
@@ -74,6 +64,44 @@ def run_writer(
             break
         clear()
     raise NoRoom(what)
+
+
+def _side_by_side(
+    commands: Sequence[Sequence[str]], ask_for_room: AskForRoom | None, deadline: Deadline, fds: Sequence[int]
+) -> programs.Ran:
+    """Until all have ended, or one has failed. It reports the mean of the percentages that they print."""
+    with ExitStack() as held:
+        running, percentages, complaints, pipes = {}, {}, b"", select.poll()
+        for command in commands:
+            process = held.enter_context(programs.start(command, subprocess.PIPE, fds))
+            held.callback(process.kill)
+            for pipe in filter(None, (process.stdout, process.stderr)):
+                running[pipe.fileno()] = process, pipe is process.stderr
+                pipes.register(pipe, select.POLLIN)
+        while running:
+            if deadline.is_over():
+                raise TimedOut(f"{commands[0][0]} timed out")
+            for fd, _ in pipes.poll(GLANCE_MS):
+                (process, complains), chunk = running[fd], os.read(fd, 1 << 16)
+                if not chunk:
+                    pipes.unregister(fd)
+                    del running[fd]
+                    if complains and process.wait():
+                        return programs.Ran(
+                            status=process.returncode, output="", complaints=os.fsdecode(complaints)
+                        )
+                elif complains:
+                    complaints = programs.both_ends(complaints + chunk)
+                elif found := re.findall(rb"(\d+)%", chunk):
+                    percentages[process.pid] = int(found[-1])
+                    children.report(sum(percentages.values()) // len(commands))
+            if ask_for_room and running and lacking(space_at("."), Amount()):
+                for process, _ in running.values():
+                    process.send_signal(signal.SIGSTOP)
+                ask_for_room()
+                for process, _ in running.values():
+                    process.send_signal(signal.SIGCONT)
+    return programs.Ran(status=0, output="", complaints=os.fsdecode(complaints))
 
 
 def _room_comes(deadline: Deadline) -> bool:

@@ -11,7 +11,17 @@ from contextlib import suppress
 from enroot_lifecycle.config.settings import in_bytes
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_layout import ENTRY, FILE, IMPORT, PIN, REFERENCE, TAG, describe_entry
+from enroot_lifecycle.images.cache_layout import (
+    BLOB,
+    ENTRY,
+    FILE,
+    IMPORT,
+    LIST,
+    PIN,
+    REFERENCE,
+    TAG,
+    describe_entry,
+)
 from enroot_lifecycle.images.import_lock import ImportLock
 from enroot_lifecycle.images.leases import Lease
 from enroot_lifecycle.images.registry import Registry
@@ -32,6 +42,10 @@ IMPORTED = "imported"
 
 def key_of(digest: str) -> str:
     return f"{os.uname().machine}-{digest.replace(':', '-')}"
+
+
+def _file_name(key: str) -> str:
+    return kind if (kind := key.partition("-")[0]) in (LIST, BLOB) else FILE
 
 
 def digest_in(key: str) -> str | None:
@@ -59,7 +73,7 @@ class Shelf:
         return f"{self.directory}/{ENTRY}{key}"
 
     def file(self, key: str) -> str:
-        return f"{self.entry(key)}/{FILE}"
+        return f"{self.entry(key)}/{_file_name(key)}"
 
     def meaning(self, reference: Reference) -> Meaning | None:
         link = f"{self.directory}/{TAG}{name_of(reference)}"
@@ -109,29 +123,34 @@ class Shelf:
     def add(
         self,
         key: str,
-        uri: str,
+        fetch: Callable[[str, Callable[[], None]], None],
         source: str,
-        registry: Registry,
         lease: Lease,
+        deadline: Deadline,
+        on_wait: Callable[[str], None],
         patient: bool = True,
         finish: Callable[[str], None] = lambda _: None,
     ) -> str:
-        """Import the image once, however many ask. `finish` gets the entry just before it has its name."""
+        """Fetch it once, however many ask.
+
+        `fetch` gets the file to write, and what to call as a sign of life. `finish` gets the entry just
+        before it has its name.
+        """
         lock, how = ImportLock(f"{self.directory}/{IMPORT}{key}", self.mode), "imported by another job"
         with lock.waiting(patient):
             while not self.lease(key, lease, source):
-                if registry.deadline.is_over():
+                if deadline.is_over():
                     raise TimedOut(
                         "timed out waiting for another job's import", "fetch it ahead of time with `pull`"
                     )
                 if not lock.try_to_take():
-                    registry.on_phase("Waiting for another job's import")
+                    on_wait("Waiting for another job's import")
                     time.sleep(0.2)
                     continue
                 try:
                     if not os.path.exists(self.file(key)):
-                        registry.fetch(uri, f"{lock.work}/{FILE}", lock.beat, patient)
-                        _complete(lock.work, source)
+                        fetch(file := f"{lock.work}/{_file_name(key)}", lock.beat)
+                        _complete(file, source)
                         finish(lock.work)
                         # Leased from the start, or another import's trimming could take it.
                         leases.take(self.leases_of(lock.work), lease)
@@ -148,8 +167,30 @@ class Shelf:
             self.trim()
         return how
 
+    def add_image(
+        self,
+        key: str,
+        uri: str,
+        source: str,
+        registry: Registry,
+        lease: Lease,
+        patient: bool = True,
+        finish: Callable[[str], None] = lambda _: None,
+    ) -> str:
+        def fetch(file: str, beat: Callable[[], None]) -> None:
+            if _file_name(key) == LIST:
+                return registry.list_layers(uri, source, file, patient)
+            registry.fetch(uri, file, beat, patient)
+
+        return self.add(key, fetch, source, lease, registry.deadline, registry.on_phase, patient, finish)
+
+    def release_one(self, key: str, lease: Lease) -> None:
+        leases.release(self.leases_of(self.entry(key)), lease)
+
     def images(self) -> list[Item]:
-        return [item for item in self._items() if item.kind == "pulled"]
+        """The squashfs files."""
+        pulled = (item for item in self._items() if item.kind == "pulled")
+        return [item for item in pulled if _file_name(item.name.removeprefix(ENTRY)) == FILE]
 
     def trim(self) -> None:
         budget = in_bytes(self.budget, space_at(self.directory).capacity)
@@ -191,10 +232,10 @@ class Shelf:
             os.close(entry)
 
 
-def _complete(work: str, source: str) -> None:
-    with open(f"{work}/{FILE}", "rb") as file:
+def _complete(path: str, source: str) -> None:
+    with open(path, "rb") as file:
         # Whatever the umask: the directories above decide who reads it.
         os.fchmod(file.fileno(), 0o644)
         # A crash must not leave a hollow file under the name.
         os.fsync(file.fileno())
-    os.symlink(source, f"{work}/{REFERENCE}")
+    os.symlink(source, f"{os.path.dirname(path)}/{REFERENCE}")

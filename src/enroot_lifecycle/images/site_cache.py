@@ -72,17 +72,13 @@ class SiteCache(Shelf):
         reference = reference.replace(user=None) if group is None else reference
         lease = Lease(holder=os.urandom(8).hex(), seconds=FILLING_SECONDS)
         try:
-            if not (exact := registry.digest(reference.uri(), patient=True)):
-                raise Failure(
-                    "the site's cache needs the image's digest, which could not be looked up",
-                    "use enroot 4 or later, and a registry that sends Docker-Content-Digest",
-                )
+            exact = registry.digest(reference.uri(), patient=True)
             key, uri = key_of(exact), reference.uri(exact)
             meaning = Meaning(key=key, confirmed=registry.answered_at())
             if self.lease(key, lease, str(reference)):
                 how = "in the site's cache already"
             else:
-                how = self.add(
+                how = self.add_image(
                     key, uri, str(reference), registry, lease, finish=lambda new: _open(new, group)
                 )
             _set_readers(self.file(key), group)

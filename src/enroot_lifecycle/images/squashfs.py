@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.file import ImageFile
-from enroot_lifecycle.images.room import AskForRoom, require_room, run_writer
-from enroot_lifecycle.linux import children, programs, removal
+from enroot_lifecycle.images.room import AskForRoom, run_writers
+from enroot_lifecycle.linux import programs, removal
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.space import Amount
-from enroot_lifecycle.value import Value
 
-BLOCK = 4096
-USUAL_COMPRESSION = 4
-COPY = "copy.sqsh"
-COPY_BYTES = 16 << 20
+# unsquashfs writes with one thread, so several of them share out the files that have this many bytes.
+LARGE_FILE, MOST_WRITERS, BYTES_OF_A_WRITER = 1 << 20, 8, 64 << 20
+MOST_THREADS = 16
+# In MiB. Its own 256 each only cost page faults, and keep what it copies out of the CPU's cache.
+QUEUES = ["-da", "16", "-fr", "32"]
+# A path that a list of files can hold as it is, in directories that `enroot create` makes writable.
+PLAIN_PATH = re.compile(rb"(/[\w.+@=,-]+){1,15}")
 KINDS = {
     b"-": stat.S_IFREG,
     b"d": stat.S_IFDIR,
@@ -36,32 +38,6 @@ HEADING = rb"\n([-dlpscb][-rwxsStT]{9}) \S+ +(\d+)[-\d:, ]* "
 Row = tuple[int, int, bytes]
 
 
-class Contents(Value):
-    size: int
-    inodes: int
-    awkward_modes: bool
-
-
-def _read(image: ImageFile, scratch: str | None, unsquashfs: Callable[[str], object]) -> None:
-    """Give `unsquashfs` a name for the image.
-
-    It takes no descriptor, and opening one again checks the file's mode again. If that shuts us out, it
-    gets a copy in the directory `scratch`.
-    """
-    direct, copy = f"/proc/self/fd/{image.fd}", f"{scratch}/{COPY}"
-    if not (scratch and os.path.exists(copy)):
-        try:
-            unsquashfs(direct)
-            return
-        except Failure:
-            if not scratch or can_reopen(image):
-                raise
-        with open(copy, "xb") as file:
-            while os.sendfile(file.fileno(), image.fd, file.tell(), COPY_BYTES):
-                require_room(image.path, Amount())
-    unsquashfs(copy)
-
-
 def can_reopen(image: ImageFile) -> bool:
     try:
         os.close(os.open(f"/proc/self/fd/{image.fd}", os.O_RDONLY))
@@ -70,9 +46,7 @@ def can_reopen(image: ImageFile) -> bool:
     return True
 
 
-def list_files(
-    image: ImageFile, scratch: str | None, deadline: Deadline, take: Callable[[list[Row]], None]
-) -> None:
+def list_files(image: ImageFile, deadline: Deadline, take: Callable[[list[Row]], None]) -> None:
     """Each directory comes before what it holds."""
     # A name can hold a newline, and then anything. It cannot hold a word that is made up only now.
     top = f"top{os.urandom(8).hex()}"
@@ -89,19 +63,31 @@ def list_files(
         hand_over(text[:last])
         unfinished = text[last:]
 
-    def unsquashfs(name: str, option: str = "-lln") -> None:
+    def unsquashfs(option: str = "-lln") -> None:
         # A look-up of the time zone and of the owner's name for each file would take ten times as long.
-        command = ["unsquashfs", "-processors", "1", "-da", "1", "-fr", "1", "-d", top, option, name]
+        command = [
+            "unsquashfs",
+            "-processors",
+            "1",
+            "-da",
+            "1",
+            "-fr",
+            "1",
+            "-d",
+            top,
+            option,
+            f"/proc/self/fd/{image.fd}",
+        ]
         ran = programs.run(
             command, deadline, split, pass_fds=[image.fd], environment={"TZ": "UTC0"}, check=False
         )
         if ran.status and option == "-lln" and "SYNTAX" in ran.complaints:
             # squashfs-tools before 4.4
-            unsquashfs(name, "-lls")
+            unsquashfs("-lls")
         elif ran.status:
             raise Failure(f"unsquashfs failed: {ran.last_words}")
 
-    _read(image, scratch, unsquashfs)
+    unsquashfs()
     hand_over(unfinished.removesuffix(b"\n"))
 
 
@@ -117,25 +103,43 @@ def _mode_of(shown: bytes) -> int:
     return mode
 
 
-def estimate(image: ImageFile, cpus: int, deadline: Deadline, scratch: str | None = None) -> Contents:
-    """What the image is likely to take once unpacked.
+def _survey(image: ImageFile, deadline: Deadline) -> tuple[bool, dict[int, list[bytes]]]:
+    """Whether any mode must be corrected, and the paths of the large files by their sizes."""
+    modes, large = set[int](), defaultdict(list)
 
-    The listing cannot show holes or hard links, which would count in full, so the estimate stops at what
-    compression explains. No room is made or refused by it: `unpack` watches the real growth.
+    def take(rows: list[Row]) -> None:
+        modes.update(mode for mode, _, _ in rows)
+        for mode, size, path in rows:
+            if size >= LARGE_FILE and stat.S_ISREG(mode):
+                large[size].append(path)
+
+    list_files(image, deadline, take)
+    return any(map(_lacks_rights, modes)), large
+
+
+def _share_out(large: dict[int, list[bytes]], cpus: int, deadline: Deadline) -> list[list[bytes]]:
+    """Lists of files for the writers besides the first, which takes all the rest.
+
+    The listing does not show hard links. They have one size, so files of a size stay together.
     """
-    size = inodes = 0
-    modes: set[int] = set()
+    groups = [
+        (size * len(paths), paths) for size, paths in large.items() if all(map(PLAIN_PATH.fullmatch, paths))
+    ]
+    count = min(cpus - 1, MOST_WRITERS - 1, sum(size for size, _ in groups) // BYTES_OF_A_WRITER)
+    # squashfs-tools before 4.5 can leave nothing out.
+    if count < 1 or not _can_exclude(deadline):
+        return []
+    shares, sizes = [list[bytes]() for _ in range(count)], [0] * count
+    for size, paths in sorted(groups, reverse=True):
+        shares[least := sizes.index(min(sizes))] += paths
+        sizes[least] += size
+    return [share for share in shares if share]
 
-    def tally(rows: list[Row]) -> None:
-        nonlocal size, inodes
-        inodes += len(rows)
-        for mode, length, _ in rows:
-            size += -(-length // BLOCK) * BLOCK if stat.S_ISREG(mode) or stat.S_ISDIR(mode) else 0
-            modes.add(mode)
 
-    list_files(image, scratch, deadline, tally)
-    size = min(size, USUAL_COMPRESSION * image.size + BLOCK * inodes)
-    return Contents(size=size, inodes=inodes, awkward_modes=any(map(_lacks_rights, modes)))
+def _can_exclude(deadline: Deadline) -> bool:
+    said = programs.run(["unsquashfs", "-version"], deadline, check=False).output
+    found = re.search(r"version (\d+)\.(\d+)", said)
+    return found is not None and tuple(map(int, found.groups())) >= (4, 5)
 
 
 def _lacks_rights(mode: int) -> bool:
@@ -146,31 +150,35 @@ def _lacks_rights(mode: int) -> bool:
 
 def unpack(
     image: ImageFile,
-    contents: Contents,
     target: str,
     cpus: int,
     deadline: Deadline,
     ask_for_room: AskForRoom | None = None,
 ) -> None:
     """Make at `target` the tree that `enroot create` would make. Its directory is the caller's scratch."""
-
-    def show_progress(output: bytes) -> None:
-        if percentages := re.findall(rb"(\d+)%", output):
-            children.report(int(percentages[-1]))
+    awkward_modes, large = _survey(image, deadline)
+    shares = _share_out(large, cpus, deadline)
+    trees = [f"{target}.{number}" for number in range(len(shares))]
 
     def clear() -> None:
-        for complaint in removal.delete([target], deadline).values():
+        for complaint in removal.delete([target, *trees], deadline).values():
             raise Failure(f"cannot clear an earlier attempt: {complaint}")
 
-    def unsquashfs(name: str) -> None:
-        command = ["unsquashfs", "-processors", str(cpus), "-user-xattrs", "-dest", target, name]
-        run_writer(command, image.path, clear, ask_for_room, deadline, show_progress, [image.fd])
+    with ExitStack() as held:
+        fds = [image.fd]
 
-    try:
-        _read(image, scratch := os.path.dirname(target), unsquashfs)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(f"{scratch}/{COPY}")
+        def command(tree: str, option: str, paths: list[bytes]) -> list[str]:
+            words = ["unsquashfs", "-processors", str(min(cpus, MOST_THREADS)), *QUEUES, "-user-xattrs"]
+            if paths:
+                listed = held.enter_context(open(os.memfd_create("files"), "wb", buffering=0))
+                listed.write(b"".join(path + b"\n" for path in paths))
+                fds.append(listed.fileno())
+                words += ["-no-wildcards", option, f"/proc/self/fd/{listed.fileno()}"]
+            return [*words, "-dest", tree, f"/proc/self/fd/{image.fd}"]
+
+        commands = [command(target, "-exclude-file", [path for share in shares for path in share])]
+        commands += [command(tree, "-extract-file", share) for tree, share in zip(trees, shares, strict=True)]
+        run_writers(commands, image.path, clear, ask_for_room, deadline, fds)
     # A user's FUSE mount answers this to that user alone.
     with suppress(PermissionError):
         status = os.fstat(image.fd)
@@ -180,10 +188,17 @@ def unpack(
                 f"{image.path} changed while it was being read",
                 "an image must be replaced by a rename, not overwritten; submit the job again",
             )
-    if contents.awkward_modes:
-        programs.run(["chmod", "-R", "u+rX", target], deadline)
+    if awkward_modes:
+        programs.run(["chmod", "-R", "u+rX", target, *trees], deadline)
         read_only = ["-maxdepth", "15", "-type", "d", "!", "-perm", "-200"]
-        programs.run(["find", target, *read_only, "-exec", "chmod", "u+w", "{}", "+"], deadline)
+        programs.run(["find", target, *trees, *read_only, "-exec", "chmod", "u+w", "{}", "+"], deadline)
+    for tree, share in zip(trees, shares, strict=True):
+        for path in map(os.fsdecode, share):
+            before = os.lstat(directory := os.path.dirname(target + path))
+            os.rename(tree + path, target + path)
+            os.utime(directory, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for complaint in removal.delete(trees, deadline).values() if trees else ():
+        raise Failure(f"cannot clear up after unsquashfs: {complaint}")
     # In an image that was packed from a used container, this would pass for a start long ago.
     if os.path.lexists(lock := f"{target}/.lock"):
         os.utime(lock, follow_symlinks=False)

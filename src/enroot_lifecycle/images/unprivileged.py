@@ -10,6 +10,7 @@ from typing import Any
 
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images.cache_layout import FILE
+from enroot_lifecycle.images.oci import DIGEST
 from enroot_lifecycle.images.registry import Registry, clear_leftovers
 from enroot_lifecycle.linux import files, staging
 from enroot_lifecycle.linux.account import Account
@@ -19,7 +20,7 @@ from enroot_lifecycle.linux.confine import Limits
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.linux.removal import clear
 from enroot_lifecycle.linux.space import space_at
-from enroot_lifecycle.stack.enroot import Denied, Enroot, PassingFault
+from enroot_lifecycle.stack.enroot import Enroot
 
 # Above all that systemd gives out, and below 2**31, which some programs take for negative.
 UIDS = range(0x7FFF8000, 0x7FFFFFFF)
@@ -27,7 +28,6 @@ UIDS = range(0x7FFF8000, 0x7FFFFFFF)
 PASSED_ON = re.compile(
     r"PATH|ENROOT_(?!.*_PATH$).*|(?i:(all|no|https?)_proxy)|SSL_CERT_(DIR|FILE)|CURL_CA_BUNDLE|SOURCE_DATE_EPOCH"
 )
-FAULTS = {fault.__name__: fault for fault in (Denied, PassingFault)}
 CHUNK = 16 << 20
 
 
@@ -42,11 +42,13 @@ class UnprivilegedRegistry(Registry):
     def for_the_site(self, anonymous: bool) -> Registry:
         return UnprivilegedRegistry(self, self._limits, anonymous)
 
-    def digest(self, uri: str, patient: bool) -> str | None:
+    def digest(self, uri: str, patient: bool, lists: dict[str, str] | None = None) -> str:
         with self._home() as home:
-            found = self._run(home, lambda registry: registry.digest(uri, patient), lambda: None)
+            found = str(self._run(home, lambda registry: registry.digest(uri, patient), lambda: None))
         # It becomes a part of a path.
-        return found if isinstance(found, str) and re.fullmatch(r"sha256:[0-9a-f]{64}", found) else None
+        if not DIGEST.fullmatch(found):
+            raise Failure("the registry gave no digest", "check the registry's name")
+        return found
 
     def fetch(self, uri: str, file: str, beat: Callable[[], None], patient: bool = True) -> None:
         def run(registry: Registry) -> None:
@@ -90,7 +92,7 @@ class UnprivilegedRegistry(Registry):
             name: value for name, value in self.enroot.environment.items() if PASSED_ON.fullmatch(name)
         }
 
-        def as_account() -> dict[str, Any]:
+        def as_account() -> Any:
             for name, content in secrets.items():
                 files.write(f"./{name}", content)
             places = [f"ENROOT_{name}_PATH" for name in ("TEMP", "CACHE", "DATA", "RUNTIME", "CONFIG")]
@@ -102,21 +104,14 @@ class UnprivilegedRegistry(Registry):
                 Enroot(self.enroot.program, inherited | own),
                 self.rules.replace(squash_options=options),
             )
-            try:
-                return {"result": work(Registry(enroot, rules, self.deadline, report))}
-            except (Denied, PassingFault) as fault:
-                return {"fault": [type(fault).__name__, fault.message, fault.hint]}
+            return work(Registry(enroot, rules, self.deadline, report))
 
         def on_phase(phase: str) -> None:
             beat()
             self.on_phase(phase)
 
         limits = self._limits.writing(space_at(home).free, home)
-        said = as_user(self._account, as_account, self.deadline, "fetching it", home, (), on_phase, limits)
-        if "fault" in said:
-            kind, message, hint = said["fault"]
-            raise FAULTS[kind](message, hint)
-        return said["result"]
+        return as_user(self._account, as_account, self.deadline, "fetching it", home, (), on_phase, limits)
 
     def _secrets(self) -> dict[str, bytes]:
         # enroot would run a password that starts with $ a second time, but only in a line's sixth field.

@@ -7,10 +7,9 @@ from contextlib import contextmanager, suppress
 
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.errors import Failure, explain
-from enroot_lifecycle.images import squashfs
 from enroot_lifecycle.images.extract import extract
 from enroot_lifecycle.images.file import ImageFile, opened
-from enroot_lifecycle.job import commands
+from enroot_lifecycle.job import commands, layered
 from enroot_lifecycle.job.context import UserContext, leader_of
 from enroot_lifecycle.linux import removal
 from enroot_lifecycle.linux.clock import Deadline
@@ -47,7 +46,7 @@ def unpack(image: ImageFile, data: str, directory: str, deadline: Deadline, mark
     """Once and atomically, however many callers race. False for all but the one that made it."""
     cpus = len(os.sched_getaffinity(0))
     with _inside(data):
-        return extract(image, squashfs.estimate(image, cpus, deadline), directory, cpus, deadline, mark)
+        return extract(image, directory, cpus, deadline, mark)
 
 
 def is_same_image(one: str, other: str) -> bool:
@@ -134,6 +133,13 @@ def _make(context: UserContext, image: str, path: str, job: int, marked: bool = 
         os.path.basename(path),
         reference.identity(image) if marked else None,
     )
+    if context.managed and context.settings.enroot.wrapper and mark and not reference.is_file(image):
+        with suppress(client.Unserved):
+            marker = ENSURED + name, mark
+            layered.with_image(
+                context, image, job, lambda fd: client.create(job, name, fd, True, marker, context.data)
+            )
+            return
     with context.image_file(image, job) as file, opened(file) as found:
         try:
             if not (context.managed and mark):

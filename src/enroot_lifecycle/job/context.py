@@ -1,22 +1,26 @@
 """Where a user's containers and images go: by the cluster file, or else by the settings of the site."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import BadInput, Failure
-from enroot_lifecycle.images import fetch
+from enroot_lifecycle.images import fetch, leases
 from enroot_lifecycle.images.cache import Cache, Cached, Lease
 from enroot_lifecycle.images.cache_layout import BESIDE_LAYERS, VERSION
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.images.site_cache import SiteCache
 from enroot_lifecycle.linux.account import current_account, look_up
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.stack import pyxis, reference
 from enroot_lifecycle.stack.enroot import DROPPED, Enroot
+from enroot_lifecycle.state import fallbacks
+from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.text import is_number
 
 # Slurm's time limit is the real bound; this one only ends what nothing else would.
@@ -94,8 +98,20 @@ class UserContext:
     def container(self, name: str, job: int) -> str:
         return f"{self.data}/{pyxis.directory_name(name, job, self.scope)}"
 
-    def fetch(self, image: str, lease: Lease, job: int) -> str:
-        return self._told(image, fetch.get(self.cache, self.registry, image, lease, leader_of(job)))
+    def lease(self, job: int) -> Lease:
+        end = os.environ.get("SLURM_JOB_END_TIME", "")
+        return leases.for_job(job, int(end) - time.time() + 86400 if is_number(end) else 0)
+
+    def fetch(self, image: str, job: int) -> str:
+        return self._told(image, fetch.get(self.cache, self.registry, image, self.lease(job), leader_of(job)))
+
+    def log_fetch(self, job: int, action: str, how: str, image: str, file: str, began: float) -> None:
+        seconds = time.monotonic() - began
+        Journal("importer").log(os.getuid(), job, action, "an image", how, seconds)
+        with suppress(OSError, Failure):
+            # Elsewhere no epilog or sweep would take the note away.
+            if self.managed and MountTable().is_local(self.data):
+                fallbacks.append_fetch(self.data, job, action, image, file, how, seconds)
 
     @contextmanager
     def image_file(self, image: str, job: int | None, refresh: bool = False) -> Iterator[str]:

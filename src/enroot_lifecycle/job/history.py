@@ -146,7 +146,7 @@ def work_of(arguments: Sequence[str]) -> tuple[str, str, str] | None:
     match arguments[at + 1 :]:
         case ["create" | "load", "--name", name, image]:
             return MAKING, name, image
-        case ["import", *_, image] | ["importer", "--", "get", image] | ["pull", *_, image]:
+        case ["import", *_, image] | ["importer", "--", "get" | "create", image, *_] | ["pull", *_, image]:
             return FETCHING, "", image
         case ["ensure", *words]:
             images = [w for before, w in zip(["", *words], words, strict=False) if _is_argument(before, w)]

@@ -28,6 +28,12 @@ def may_share(name: str, caller: int | str) -> bool:
         return True
 
 
+def create(name: str, image: int, caller: str) -> str:
+    # This overrides enroot.conf, which is all that the service knows of.
+    data, job = os.environ.get("ENROOT_DATA_PATH", ""), os.environ.get("SLURM_JOB_ID", "")
+    return client.create(job, name, image, may_share(name, caller), data=data and os.path.realpath(data))
+
+
 def main(action: str, *arguments: str) -> int:
     job = os.environ.get("SLURM_JOB_ID", "")
     try:
@@ -45,10 +51,7 @@ def main(action: str, *arguments: str) -> int:
             fd = os.open(image, os.O_RDONLY)
         except OSError:
             return FOR_ENROOT
-        # This overrides enroot.conf, which is all that the service knows of.
-        data = os.environ.get("ENROOT_DATA_PATH", "")
-        way = client.create(job, name, fd, may_share(name, caller), data=data and os.path.realpath(data))
-        return FOR_ENROOT if way == client.TAKEN else DONE
+        return FOR_ENROOT if create(name, fd, caller) == client.TAKEN else DONE
     except client.Unserved as why:
         os.write(1, os.fsencode(str(why)))
         return UNSERVED

@@ -25,6 +25,7 @@ class Account(Value):
     name: str = ""
     home: str = ""
     groups: tuple[int, ...] | None = None  # supplementary; None has them looked up
+    real_gid: int | None = None  # of its processes, if that is not the gid of the files that they make
 
     def expand(self, template: str) -> str:
         account = self

@@ -51,7 +51,7 @@ def as_user(
         if privileged:
             _leave_terminal()
             os.setgroups(groups)
-            os.setresgid(account.gid, account.gid, account.gid)
+            os.setresgid(account.real_gid or account.gid, account.gid, account.gid)
             os.setresuid(account.uid, account.uid, account.uid)
             syscalls.forbid_tracing()
 

@@ -43,13 +43,7 @@ class Cgroups:
         self._groups: dict[str, tuple[str, int]] = {}
         self._v2 = _is_v2()
         subtree = (_service if _service and not lasting else _shared_subtree()) if self._v2 else None
-        quota = cpus * PERIOD_US
-        # The first file of each is the limit. The others may be absent, as without swap accounting.
-        if self._v2:
-            wanted = {"cpu": {"max": quota}, "memory": {"max": memory, "swap.max": 0}}
-        else:
-            more = {"memsw.limit_in_bytes": memory, "swappiness": 0, "oom_control": 0}
-            wanted = {"cpu": {"cfs_quota_us": quota}, "memory": {"limit_in_bytes": memory, **more}}
+        wanted = self._settings(cpus, memory)
         if idle:
             wanted["cpu"] |= {"weight": 1, "shares": 2, "idle": 1}
         for controller, files in (wanted | {"pids": {"max": MAX_TASKS}}).items():
@@ -64,6 +58,19 @@ class Cgroups:
             taken = [write(f"{group}/{controller}.{name}", value) for name, value in files.items()]
             if taken[0]:
                 self.limited[controller] = group
+
+    def _settings(self, cpus: int, memory: int) -> dict[str, dict[str, int]]:
+        """The first file of each is the limit. The others may be absent, as without swap accounting."""
+        if self._v2:
+            return {"cpu": {"max": cpus * PERIOD_US}, "memory": {"max": memory, "swap.max": 0}}
+        more = {"memsw.limit_in_bytes": memory, "swappiness": 0, "oom_control": 0}
+        return {"cpu": {"cfs_quota_us": cpus * PERIOD_US}, "memory": {"limit_in_bytes": memory, **more}}
+
+    def resize(self, cpus: int, memory: int) -> None:
+        """The memory must not shrink. On v1, its limit cannot pass that of memory and swap together."""
+        for controller, files in self._settings(cpus, memory).items():
+            for name, value in reversed(files.items()) if controller in self.limited else ():
+                write(f"{self.limited[controller]}/{controller}.{name}", value)
 
     def join(self) -> set[str]:
         """Move this process, which has one thread. Returns the controllers that now limit it."""

@@ -28,6 +28,7 @@ class Limits(Value):
     cpus: int
     memory: int
     idle: bool = False  # it gets only the CPU and disk time that nobody else wants
+    now: Callable[[], Limits] | None = None  # asked at each report of progress, if they can change
 
     def writing(self, size: int, directory: int) -> Limits:
         """With room for `size` bytes in the open directory, if that is in RAM and so counts as memory."""
@@ -45,7 +46,20 @@ def confined(
     on_progress: Callable[[Any], None] | None = None,
 ) -> T:
     """Like `in_child`, for root. `work` is told which means this node lacks, and must give up root."""
-    too_much = f"ran out of memory while {doing}: the limit is {text.size(limits.memory)}"
+    current = limits
+
+    def too_much() -> Failure:
+        return Failure(
+            f"ran out of memory while {doing}: the limit is {text.size(current.memory)}", MEMORY_HINT
+        )
+
+    def follow(progress: object) -> None:
+        nonlocal current
+        if limits.now and (new := limits.now()).cpus != current.cpus:
+            current = new.replace(memory=max(new.memory, current.memory))
+            groups.resize(current.cpus, current.memory)
+        if on_progress:
+            on_progress(progress)
 
     def run() -> T:
         # First, so that it moves to the new mount namespace: from the old one, `..` leads to the real /dev.
@@ -54,14 +68,14 @@ def confined(
         try:
             return work(lacking)
         except MemoryError:
-            raise Failure(too_much, MEMORY_HINT) from None
+            raise too_much() from None
 
     groups = cgroups.Cgroups(limits.cpus, limits.memory, limits.idle)
     try:
-        return in_child(run, deadline, doing, keep, on_progress, _fork_as_init)
+        return in_child(run, deadline, doing, keep, follow, _fork_as_init)
     except Failure:
         if groups.killed_for_memory():
-            raise Failure(too_much, MEMORY_HINT) from None
+            raise too_much() from None
         raise
     finally:
         groups.remove()

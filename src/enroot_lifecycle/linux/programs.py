@@ -48,10 +48,42 @@ class Ran(Value):
         return shorten("; ".join(lines[-2:]), 400) or f"exit status {self.status}"
 
 
-def _both_ends(complaints: bytes) -> bytes:
+def both_ends(complaints: bytes) -> bytes:
     """The cause is often first, and thousands of its consequences follow."""
     half = KEPT_COMPLAINTS // 2
     return complaints[:half] + complaints[half:][-half:]
+
+
+def start(
+    command: Sequence[str],
+    complaints: int,
+    pass_fds: Sequence[int] = (),
+    environment: Mapping[str, str] | None = None,
+    stop: int = signal.SIGKILL,
+) -> subprocess.Popen[bytes]:
+    """Its output goes to a pipe, and it gets the signal `stop` when we die."""
+    parent = os.getpid()
+
+    def prepare() -> None:
+        syscalls.die_with_parent(parent, stop)
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft > MAX_OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_OPEN_FILES, hard))
+
+    try:
+        return subprocess.Popen(
+            command,
+            env={"PATH": PATH, "LC_ALL": "C", **(environment or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=complaints,
+            pass_fds=pass_fds,
+            # With no terminal, a tool cannot stop to ask for a password.
+            start_new_session=True,
+            preexec_fn=prepare,
+        )
+    except FileNotFoundError:
+        raise Failure(f"{command[0]} is not installed", "install it on every node") from None
 
 
 def run(
@@ -64,35 +96,13 @@ def run(
     environment: Mapping[str, str] | None = None,
     check: bool = True,
     stop: int = signal.SIGKILL,
-    on_start: Callable[[int], None] | None = None,
 ) -> Ran:
     """With `check`, raise Failure with the tool's last words unless it exits 0.
 
     `on_output` takes the output in place of the result, and `on_tick` gets the complaints so far. Either may
-    raise, which ends the tool with the signal `stop`, as our own death does. `on_start` gets its pid.
+    raise, which ends the tool with the signal `stop`, as our own death does.
     """
-    parent = os.getpid()
-
-    def prepare() -> None:
-        syscalls.die_with_parent(parent, stop)
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft > MAX_OPEN_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_OPEN_FILES, hard))
-
-    try:
-        process = subprocess.Popen(
-            command,
-            env={"PATH": PATH, "LC_ALL": "C", **(environment or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=pass_fds,
-            # With no terminal, a tool cannot stop to ask for a password.
-            start_new_session=True,
-            preexec_fn=prepare,
-        )
-    except FileNotFoundError:
-        raise Failure(f"{command[0]} is not installed", "install it on every node") from None
+    process = start(command, subprocess.PIPE, pass_fds, environment, stop)
     assert process.stdout and process.stderr
     open_pipes, pipes = {process.stdout.fileno(), process.stderr.fileno()}, select.poll()
     for fd in open_pipes:
@@ -100,8 +110,6 @@ def run(
     output, complaints, next_tick = bytearray(), b"", Deadline(tick)
     with process:
         try:
-            if on_start:
-                on_start(process.pid)
             while open_pipes:
                 if deadline.is_over():
                     raise TimedOut(f"{command[0]} timed out")
@@ -114,7 +122,7 @@ def run(
                     elif fd == process.stdout.fileno():
                         (on_output or output.extend)(chunk)
                     else:
-                        complaints = _both_ends(complaints + chunk)
+                        complaints = both_ends(complaints + chunk)
                 if on_tick and not next_tick.left():
                     on_tick(complaints)
                     next_tick = Deadline(tick)

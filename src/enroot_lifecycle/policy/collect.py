@@ -23,6 +23,28 @@ def budget_of(settings: Settings, capacity: int) -> int:
     return in_bytes(DEFAULT_BUDGET if settings.store.budget is None else settings.store.budget, capacity)
 
 
+def fold_layers(entries: Sequence[Item], pins: Collection[str | None]) -> list[Item]:
+    """A layer counts as a part of the image that will keep it longest, and so goes with that one.
+
+    Only a layer that no image lists, as after a failed pull, is judged by itself.
+    """
+    images = sorted((e for e in entries if e.layers), key=lambda e: (e.image not in pins, -e.last_use))
+    listings = Counter(name for image in images for name in image.layers)
+    folded, counted = [], set[str]()
+    for image in images:
+        held = sum(count for name, count in image.layers.items() if name not in counted)
+        shared = sum(count for name, count in image.layers.items() if listings[name] > 1)
+        inodes = (image.inodes or 0) * held // max(1, image.size or 0)
+        folded.append(image.replace(size=held, inodes=inodes, shared=shared))
+        counted.update(image.layers)
+    for item in (each for each in entries if not each.layers):
+        if item.image not in listings:
+            folded.append(item)
+        elif item.broken:
+            folded.append(item.replace(size=0, inodes=0, busy="an image has it among its layers"))
+    return folded
+
+
 def mark_entries(
     entries: Iterable[Item],
     overlays: Iterable[Item],

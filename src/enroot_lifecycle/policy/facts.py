@@ -58,6 +58,7 @@ class Made(Value):
     first_use_seconds: float | None = None  # what that took
     origin: str = ""  # the image of a container that was there already
     made_at: float | None = None  # when that one was made
+    shared: bool = False  # its entry serves every user
     file: str = ""  # the image, as it was opened
     warning: str = ""
 
@@ -110,6 +111,8 @@ class Item(Value):
     users: Mapping[int, float] = {}  # when each last used an image
     target: str | None = None  # the root of an overlay, also for its names; or where a link leads
     image: str | None = None  # the entry of the store that an image is, or that an overlay stands on
+    layers: Mapping[str, int] = {}  # the entries that a registry's image consists of, with their sizes
+    shared: int = 0  # the bytes of those that another image has too
     source: str | None = None  # the file that an image was unpacked from
     unpack_seconds: float | None = None  # what it took to make an image's entry
     ensured: int | None = None  # the job that the user made it for, with `ensure`

@@ -9,10 +9,15 @@ from enroot_lifecycle.provision.wire import VERSION, WORKING, Channel, Garbled
 SOCKET = "/run/enroot-lifecycle/socket"
 SILENT_SECONDS = 5
 MADE, FOUND, TAKEN, FREE, MOUNT = "made", "found", "taken", "free", "mount"
+SEND = "send"
 
 
 class Unserved(Exception):
     """The service did not do it. The argument says why."""
+
+
+class Lacks(Unserved):
+    """It needs layers first. The argument says which, for `upload.Upload.send`."""
 
 
 class Call:
@@ -50,8 +55,8 @@ class Call:
             raise Unserved(f"the service gave no answer for {SILENT_SECONDS}s") from None
         except (OSError, Garbled):
             raise Unserved("the service stopped before it had answered") from None
-        if kind == "no":
-            raise Unserved(" ".join(fields))
+        if kind in ("no", "lacks"):
+            raise (Unserved if kind == "no" else Lacks)(" ".join(fields))
         return None if kind == WORKING else fields
 
     def answer(self) -> list[str]:

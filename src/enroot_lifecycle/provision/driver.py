@@ -6,11 +6,11 @@ It holds the only list of fall-backs: an overlay from each backend in turn, and 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 from enroot_lifecycle.config.template import fixed_part, in_home
-from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import IN_RAM
@@ -20,47 +20,50 @@ from enroot_lifecycle.provision import plain
 from enroot_lifecycle.stack import pyxis, reference, slurmd
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import backends, job_namespaces, named, overlay
-from enroot_lifecycle.store.backend import Image, Order, Source
+from enroot_lifecycle.store.backend import Image, ImageSource, Order, Source
 from enroot_lifecycle.store.collector import TIDY_SECONDS
 from enroot_lifecycle.store.keys import opened_as
 from enroot_lifecycle.store.layout import root_of
 from enroot_lifecycle.store.overlay import NoOverlay
 from enroot_lifecycle.store.share import Share
-from enroot_lifecycle.value import Value
 
 # Gets the container's path, and gives it its name with the user's rights, or raises. A named container is
 # mounted on its name instead, once this has agreed.
 Publish = Callable[[str], None]
 
 
-class Fetched(Value):
-    file: ImageFile
-    path: str  # by which it was opened
-    note: str = ""
-    warning: str = ""
+def provide(
+    node: Node, order: Order, image: str, publish: Publish, deadline: Deadline, by: str, may_import: bool
+) -> Made:
+    """From a path or a reference. A registry's image comes as layers, or else as an imported file."""
+    if reference.is_file(image):
+        with opened_as(order.account, image, deadline) as file:
+            return make(node, order, file, publish, deadline, by).replace(file=image)
+    from enroot_lifecycle.provision.pull import Pull
+
+    notes: list[str] = []
+    # Layers come in through the service.
+    for layers in (
+        (True, False) if by != "prolog" and node.settings.precreate.strategy != EXTRACT else (False,)
+    ):
+        pull = Pull(node, order, image, deadline, may_import)
+        try:
+            with pull.fetched(layers) as file:
+                made = pull.sending(file, lambda: make(node, order, file, publish, deadline, by))
+            break
+        except (OSError, Failure) as error:
+            if not pull.may_fall_back(error):
+                raise
+            notes.append(f"not pulled as layers: {explain(error).message}")
+    reason = "; ".join([made.reason, f"{reference.identity(image)}: {pull.how}", *notes])
+    return made.replace(reason=reason, file=pull.path, warning=pull.warning)
 
 
-@contextmanager
-def fetch(node: Node, order: Order, image: str, deadline: Deadline, may_import: bool) -> Iterator[Fetched]:
-    """Open a file, or a registry's image by way of the cache, with the user's rights."""
-    with ExitStack() as held:
-        path, note, warning = image, "", ""
-        if not reference.is_file(image):
-            from enroot_lifecycle.images.fetch import leased_for
-            from enroot_lifecycle.store import slots
+def make(node: Node, order: Order, file: ImageSource, publish: Publish, deadline: Deadline, by: str) -> Made:
+    """`by` is "prolog", "service" or "step". A step unpacks for itself, so it gets NoOverlay instead.
 
-            job = order.record.leader or order.record.run.job or None
-            with slots.take(node.state, order.account.uid, image, deadline):
-                cached = held.enter_context(
-                    leased_for(order.account, node.settings, image, job, deadline, may_import)
-                )
-            path, note, warning = cached.path, f"{reference.identity(image)}: {cached.how}", cached.warning
-        file = held.enter_context(opened_as(order.account, path, deadline))
-        yield Fetched(file=file, path=path, note=note, warning=warning)
-
-
-def make(node: Node, order: Order, file: ImageFile, publish: Publish, deadline: Deadline, by: str) -> Made:
-    """`by` is "prolog", "service" or "step". A step unpacks for itself, so it gets NoOverlay instead."""
+    So does whoever brings layers, of which no plain directory can be made.
+    """
     if node.settings.precreate.strategy == EXTRACT:
         why = "precreate.strategy asks for plain directories"
     elif order.owner == NAME and by == "prolog":
@@ -71,20 +74,20 @@ def make(node: Node, order: Order, file: ImageFile, publish: Publish, deadline: 
         try:
             return _overlay(Source(node, order, file, deadline), publish)
         except NoOverlay as error:
-            if by == "step":
+            if by == "step" or not isinstance(file, ImageFile):
                 raise
             if node.settings.precreate.strategy == "overlay":
                 hint = 'set precreate.strategy to "auto" to fall back on unpacking'
                 raise Failure(error.message, hint) from None
             why = f"no overlay here: {error.message}"
-    if by == "step":
+    if by == "step" or not isinstance(file, ImageFile):
         raise NoOverlay(why)
     if not plain.make(node, order, file, deadline):
         return Made(strategy=FOUND, reason="another job unpacked it meanwhile")
     return Made(strategy=EXTRACT, reason=f"unpacked {file.path} with the extract strategy; {why}")
 
 
-def make_ready(node: Node, order: Order, file: ImageFile, deadline: Deadline) -> Made:
+def make_ready(node: Node, order: Order, file: ImageSource, deadline: Deadline) -> Made:
     """For an order with no name: do now what the image's first container would have to wait for."""
     return make(node, order, file, lambda _: None, deadline, "step")
 
@@ -92,14 +95,15 @@ def make_ready(node: Node, order: Order, file: ImageFile, deadline: Deadline) ->
 def _overlay(source: Source, publish: Publish) -> Made:
     if source.order.name and (harm := _harm_of_an_overlay(source)):
         raise NoOverlay(harm)
-    for name in backends.NAMES:
+    names = [name for name in backends.NAMES if isinstance(source.file, backends.load(name).takes)]
+    for name in names:
         attempt = _Attempt(source, name, publish)
         try:
             if made := attempt.run():
                 return made
         except NoOverlay as error:
             # A caller that has been offered one container cannot be offered another.
-            if attempt.offered or name == backends.NAMES[-1]:
+            if attempt.offered or name == names[-1]:
                 raise
             source.notes.append(f"not mounted as a {name} image: {error.message}")
     raise NoOverlay("no backend takes this image")
@@ -150,6 +154,8 @@ class _Attempt:
                     self._publish(path)
             if self.order.name:
                 self.backend.finish(image)
+                if self.order.on_ready:
+                    self.order.on_ready()
         finally:
             if image and image.is_new:
                 source.collector.collect(Deadline(max(source.deadline.left(), TIDY_SECONDS)))
@@ -163,6 +169,7 @@ class _Attempt:
             unpacked=image.is_new,
             image_bytes=image.size,
             first_use_seconds=image.unpack_seconds,
+            shared=image.is_shared,
         )
 
     def _place(self) -> str:

@@ -32,8 +32,10 @@ from enroot_lifecycle.store.collector import TIDY_SECONDS
 class Requests:
     """Those of one run of a job. `served` says that the service watches the overlays, and no prolog waits."""
 
-    def __init__(self, node: Node, account: Account, record: Record, served: bool = False) -> None:
-        self.node, self.account, self.record, self.served = node, account, record, served
+    def __init__(
+        self, node: Node, account: Account, record: Record, served: bool = False, cpus: Sequence[int] = ()
+    ) -> None:
+        self.node, self.account, self.record, self.served, self.cpus = node, account, record, served, cpus
 
     def fulfil(self, requests: Sequence[Request], deadline: Deadline) -> None:
         """Make each container that nobody else has, and log the outcome. The work stops with the job."""
@@ -77,21 +79,19 @@ class Requests:
 
     def _make_in_child(self, request: Request, deadline: Deadline) -> Made:
         """The child holds the image open, and a user's file system can make it hang for good."""
-        node, parent, seconds = self.node, os.getpid(), deadline.left()
+        node, parent = self.node, os.getpid()
 
         def make() -> dict[str, Any]:
             syscalls.die_with_parent(parent)
             node.journal.counts = {}
             try:
                 with open_directory(str(self.record.data)) as data:
-                    until = Deadline(seconds, self._is_wanted if self.served else None)
+                    until = deadline.changed(self._is_wanted if self.served else None)
                     return self._make(request, data.fd, until).as_dict()
             finally:
                 node.journal.save_counts()
 
-        return Made(
-            **in_child(make, Deadline(seconds + TIDY_SECONDS, deadline.wanted), f"making {request.name}")
-        )
+        return Made(**in_child(make, deadline.plus(TIDY_SECONDS), f"making {request.name}"))
 
     def _make(self, request: Request, data: int, deadline: Deadline) -> Made:
         node, settings, scope = self.node, self.node.settings, self.node.settings.pyxis.container_scope
@@ -107,7 +107,9 @@ class Requests:
             JOB if (request.job_scoped or scope == "job") and not is_kept_by_name(name, settings) else NAME
         )
         cold = settings.precreate.cold or self.served
-        order = Order(account=self.account, record=self.record, name=name, owner=owner, may_unpack=cold)
+        order = Order(
+            account=self.account, record=self.record, name=name, owner=owner, may_unpack=cold, cpus=self.cpus
+        )
 
         def link(target: str) -> None:
             if owner == NAME:
@@ -122,12 +124,10 @@ class Requests:
                         return
                 raise
 
-        with driver.fetch(
-            node, order, request.image, deadline, settings.images.prolog_imports and cold
-        ) as got:
-            made = driver.make(node, order, got.file, link, deadline, "service" if self.served else "prolog")
-        reason = "; ".join(filter(None, [made.reason, got.note]))
-        return made.replace(reason=reason, file=got.path, warning=got.warning)
+        by = "service" if self.served else "prolog"
+        return driver.provide(
+            node, order, request.image, link, deadline, by, settings.images.prolog_imports and cold
+        )
 
 
 def clear_up(node: Node, account: Account, record: Record) -> None:

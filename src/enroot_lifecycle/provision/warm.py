@@ -2,19 +2,17 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 
 from enroot_lifecycle.config.template import is_within
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache import NotCached
-from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.linux.account import Account
-from enroot_lifecycle.linux.clock import Deadline, uptime_us
+from enroot_lifecycle.linux.clock import uptime_us
 from enroot_lifecycle.policy.facts import Record, Run
 from enroot_lifecycle.provision import directories, driver
 from enroot_lifecycle.stack import reference
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import keys
+from enroot_lifecycle.store import waiting
 from enroot_lifecycle.store.backend import Order
 from enroot_lifecycle.store.layout import Store
 
@@ -40,42 +38,28 @@ def require_lasting_store(node: Node) -> None:
 
 def warm(node: Node, image: str, account: Account, for_all: bool, on_progress: Callable[[int], None]) -> bool:
     """Open the image with the account's rights. False if it was in the store already."""
-    began, deadline = time.monotonic(), Deadline(WARM_SECONDS)
+    began, deadline = time.monotonic(), waiting.patiently(WARM_SECONDS)
     record = Record(run=Run(job=0, boot=node.boot, started=uptime_us()), uid=account.uid)
     order = Order(account=account, record=record, lasting=True, on_progress=on_progress)
-    with ExitStack() as held:
-        if reference.is_file(image):
-            file = held.enter_context(driver.fetch(node, order, image, deadline, False)).file
-        else:
-            # The user may never have had a job on this node.
-            for key in directories.wanted(node.settings.paths):
-                directories.make(key, node.settings.paths, account, deadline)
-            file = _fetch(node, order, image, for_all, deadline, held)
-        made = driver.make_ready(node, order, file, deadline)
-        if made.unpacked:
-            reason = "; ".join(["warmed into the store", *made.notes])
-            node.journal.log(account.uid, None, "made", file.shown, reason, time.monotonic() - began)
-        if for_all and not made.entry.startswith(keys.shared_key(file) or "-"):
-            raise Failure(f"this node cannot share an entry of {image} between users", NAME_THEM)
-    return made.unpacked
-
-
-def _fetch(
-    node: Node, order: Order, image: str, for_all: bool, deadline: Deadline, held: ExitStack
-) -> ImageFile:
-    if not for_all:
-        return held.enter_context(driver.fetch(node, order, image, deadline, True)).file
-    if not (shared := node.settings.images.shared):
+    is_file, shared = reference.is_file(image), node.settings.images.shared
+    if for_all and not (is_file or shared):
         raise Failure(f"each user has their own copy of {reference.parse(image)}", NAME_THEM)
-    hint = f"put it in the site's cache with `pull --shared`, or {NAME_THEM}"
+    # The user may never have had a job on this node.
+    for key in () if is_file else directories.wanted(node.settings.paths):
+        directories.make(key, node.settings.paths, account, deadline)
+    shown, hint = (
+        reference.identity(image),
+        f"put it in the site's cache with `pull --shared`, or {NAME_THEM}",
+    )
     try:
-        fetched = held.enter_context(driver.fetch(node, order, image, deadline, False))
+        made = driver.provide(node, order, image, lambda _: None, deadline, "step", may_import=not for_all)
     except NotCached:
-        raise Failure(
-            f"{reference.parse(image)}: it is not in the cache, and warm may not import", hint
-        ) from None
-    except Failure as error:
-        raise Failure(error.message, hint) from None
-    if not is_within(fetched.path, shared):
-        raise Failure(f"{reference.parse(image)} is in root's own cache, which no user's job reads", hint)
-    return fetched.file
+        raise Failure(f"{shown}: it is not in the cache, and warm may not import", hint) from None
+    if made.unpacked:
+        reason = "; ".join(["warmed into the store", *made.notes])
+        node.journal.log(account.uid, None, "made", shown, reason, time.monotonic() - began)
+    if for_all and not (is_file or is_within(made.file, str(shared))):
+        raise Failure(f"{shown} is in root's own cache, which no user's job reads", hint)
+    if for_all and not made.shared:
+        raise Failure(f"this node cannot share an entry of {image} between users", NAME_THEM)
+    return made.unpacked

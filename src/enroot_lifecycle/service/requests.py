@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.linux.descriptors import MAX_REFERENCE
 from enroot_lifecycle.provision.wire import VERSION
@@ -14,13 +16,14 @@ FIELDS = {
     "ping": (),
     "create": ("job", "name", "owner", "reference"),
     "stock": ("job", "reference"),
+    "layer": ("job", "diff_id", "kind", "reference"),
     "remove": ("job", "name", "target"),
     "discard": ("job", "container"),
     "tend": ("job", "container"),
     "wait": ("job",),
     "prepare": ("job", "uid"),
 }
-WITH_AN_IMAGE = ("create", "stock")
+WITH_AN_IMAGE = ("create", "stock", "layer")
 
 
 class Request(Value):
@@ -30,6 +33,8 @@ class Request(Value):
     name: str = ""
     owner: str = ""  # "job" for a container that goes with the job, whatever its name
     reference: str = ""  # what the image was imported from
+    diff_id: str = ""
+    kind: str = ""  # of a layer's entry: "shared", or the user's "own"
     target: str = ""  # where the link that was removed led
     container: str = ""  # as its owner named it; only ever compared with what is there
 
@@ -47,6 +52,8 @@ def parse(message: list[str], files: int) -> Request:
     name = given.get("name", PREFIX)
     if not (name.startswith(PREFIX) and name.isprintable()) or "/" in name or len(name.encode()) > MAX_NAME:
         raise BadInput(f"the service takes only printable names of up to {MAX_NAME} bytes")
+    if "diff_id" in given and not re.fullmatch("[0-9a-f]{64}", given["diff_id"]):
+        raise BadInput("a diff id is 64 hexadecimal digits")
     if given.get("owner", "") not in ("", "job"):
         raise BadInput("the request's owner field must be empty or 'job'")
     if not (reference := given.get("reference", "")).isprintable() or len(reference) > MAX_REFERENCE:

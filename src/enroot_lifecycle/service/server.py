@@ -34,7 +34,7 @@ from enroot_lifecycle.service.workers import Task, Workers
 from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import backends, cover
+from enroot_lifecycle.store import backends, cover, waiting
 from enroot_lifecycle.store.layout import Store
 
 # For each user but root.
@@ -51,7 +51,7 @@ SYSTEMDS_SOCKET = 3
 # Otherwise loaded on first use: by every worker, and after an upgrade from another release.
 PRELOADED = (
     "cleanup.act",
-    "images.fetch",
+    "provision.pull",
     "linux.processes",
     *(f"store.backends.{name}" for name in backends.NAMES),
 )
@@ -140,7 +140,7 @@ class Server:
     def _start(
         self, uid: int, work: Callable[[], None], kind: str, connection: socket.socket | None = None
     ) -> None:
-        deadline = Deadline(self.settings.precreate.timeout + GRACE_SECONDS)
+        deadline = waiting.patiently(self.settings.precreate.timeout + GRACE_SECONDS)
         self.workers.waiting.append(Task(uid, work, deadline, kind, connection))
 
     def _scan_if_due(self) -> None:
@@ -173,7 +173,7 @@ class Server:
 
     def _accept(self) -> None:
         connection = self.listener.accept()[0]
-        _, uid, gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid, uid, gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if refusal := self._over_limit(uid):
             with connection, suppress(OSError):
                 connection.send(pack("no", refusal), socket.MSG_DONTWAIT)
@@ -186,7 +186,7 @@ class Server:
                 groups = tuple(
                     memoryview(connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)).cast("I")
                 )
-            Worker(connection, Account(uid=uid, gid=gid, groups=groups)).serve(self._checked_settings)
+            Worker(connection, Account(uid=uid, gid=gid, groups=groups), pid).serve(self._checked_settings)
 
         self._start(uid, serve, "request", connection)
 

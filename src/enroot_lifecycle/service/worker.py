@@ -9,12 +9,15 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 
 from enroot_lifecycle.cleanup import owner_commands, remount
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import BadInput, Failure, explain
+from enroot_lifecycle.images import layer_list
 from enroot_lifecycle.images.file import ImageFile, describe
+from enroot_lifecycle.images.layer_list import BadLayer
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
@@ -23,15 +26,17 @@ from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Made, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
 from enroot_lifecycle.provision import driver, precreate
-from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, TAKEN
+from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, SEND, TAKEN
 from enroot_lifecycle.provision.wire import Channel, Garbled
 from enroot_lifecycle.service.release import release, release_nameless
 from enroot_lifecycle.service.requests import Request, parse
 from enroot_lifecycle.stack import pyxis, requests, slurmd
+from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks, outcomes, records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store.backend import Order
+from enroot_lifecycle.store import cover, layers, waiting
+from enroot_lifecycle.store.backend import ImageSource, Lacking, Order
 from enroot_lifecycle.store.keys import OPEN_SECONDS
 
 # On busy cores, either side may get no time for many seconds.
@@ -41,8 +46,16 @@ PROLOG_SECONDS = 1
 RELEASE = version("enroot-lifecycle")
 
 
+def _cpus_of(pid: int) -> list[int]:
+    """Those that enroot would use in the caller's place. A pid outside our namespace is given as 0."""
+    with suppress(OSError):
+        return sorted(os.sched_getaffinity(pid)) if pid else []
+    return []
+
+
 class Worker:
-    def __init__(self, connection: socket.socket, caller: Account) -> None:
+    def __init__(self, connection: socket.socket, caller: Account, pid: int) -> None:
+        self.cpus = _cpus_of(pid)
         self.channel, self.caller, self.journal = Channel(connection), caller, Journal("service")
         self.began = time.monotonic()
         self.answered = False
@@ -58,6 +71,8 @@ class Worker:
             self.channel.connection.settimeout(REPLY_SECONDS)
             self.node = Node(load(), self.journal)
             getattr(self, f"_{request.action}")(request)
+        except Lacking as lacking:
+            self._reply("lacks", lacking.hint)
         except Exception as error:
             failure = Failure(str(error)) if isinstance(error, Garbled) else explain(error)
             self._reply("no", failure.message)
@@ -98,37 +113,65 @@ class Worker:
     def _ping(self, _: Request) -> None:
         self._finish(RELEASE, "wired" if slurmd.finds_wrapper() else "")
 
-    def _accept_image(self, request: Request) -> tuple[Record, ImageFile, Deadline]:
+    def _accept_image(self, request: Request) -> tuple[Record, ImageSource, Deadline]:
         node, record = self.node, self._records(self.caller.uid, request.job)[0]
         if is_disabled():
             raise Failure("enroot-lifecycle is disabled on this node")
         if not record.data:
             raise Failure("the data path is in a home directory, or not on this node's own disks")
         # Once it has its answer the caller hangs up, and the store is still to be trimmed.
-        deadline = Deadline(
+        deadline = waiting.patiently(
             node.settings.precreate.timeout,
             lambda: self.answered or (self._caller_waits() and records.is_live(node.state, record)),
         )
-        return (
-            record,
-            self._describe(self.channel.files[0], deadline).replace(reference=request.reference),
-            deadline,
+        return record, self._describe(self.channel.files[0], request.reference, deadline), deadline
+
+    def _layer(self, request: Request) -> None:
+        node, caller = self.node, self.caller
+        if not node.state.is_locked(locks.sending(caller.uid)):
+            self._records(caller.uid, request.job)
+        if is_disabled():
+            raise Failure("enroot-lifecycle is disabled on this node")
+        store = cover.open_store(node, Binds(node.settings.enroot.program, node.state.mounts))
+        deadline = waiting.patiently(node.settings.precreate.timeout, self._caller_waits)
+        upload = layers.Upload(
+            node, store, caller, request.diff_id, request.kind == "own", request.reference, deadline
         )
+        try:
+            upload.receive(self.channel.files[0], partial(self._reply, "ok", SEND))
+        except BadLayer as error:
+            return self._finish(error.message, error.hint)
+        except Failure:
+            # Its download has failed, and it knows why.
+            if self._caller_waits():
+                raise
+        self._finish()
 
     def _stock(self, request: Request) -> None:
         record, image, deadline = self._accept_image(request)
-        made = driver.make_ready(self.node, Order(account=self.caller, record=record), image, deadline)
+        made = driver.make_ready(
+            self.node, Order(account=self.caller, record=record, cpus=self.cpus), image, deadline
+        )
         if made.unpacked:
             seconds = time.monotonic() - self.began
             self.journal.log(record.uid, record.run.job, "made", image.shown, "staged in the store", seconds)
         self._finish(
-            "unpacked" if made.unpacked else "in the store" if made.strategy == "store" else made.strategy
+            "unpacked"
+            if made.unpacked
+            else "in the store"
+            if made.strategy in ("store", "layers")
+            else made.strategy
         )
 
     def _create(self, request: Request) -> None:
         node, (record, image, deadline) = self.node, self._accept_image(request)
         self.order = order = Order(
-            account=self.caller, record=record, name=request.name, owner=self._owner(request, record)
+            account=self.caller,
+            record=record,
+            name=request.name,
+            owner=self._owner(request, record),
+            cpus=self.cpus,
+            on_ready=partial(self._finish, MADE),
         )
         if order.owner == NAME:
             remount.remount_named(node, record.uid, deadline)
@@ -138,7 +181,8 @@ class Worker:
         try:
             with node.state.lock(locks.job(record.run.job), deadline, shared=True):
                 made = driver.make(node, order, image, self._have_linked, deadline, "step")
-            self._finish(MADE)
+        except Lacking:
+            raise
         except Failure:
             if self.verdict == [MOUNT] and os.path.lexists(f"{record.data}/{request.name}"):
                 self._finish(TAKEN)
@@ -158,17 +202,16 @@ class Worker:
             record.uid, record.run.job, request.name, image.shown, made.replace(file=image.path), self.seconds
         )
 
-    def _describe(self, fd: int, deadline: Deadline) -> ImageFile:
+    def _describe(self, fd: int, reference: str, deadline: Deadline) -> ImageSource:
         try:
-            return describe(fd, "the image")
+            return layer_list.read(fd) or describe(fd, "the image").replace(reference=reference)
         except PermissionError:
             # A user's FUSE mount answers to that user alone.
             soon = deadline.within(OPEN_SECONDS)
-            return ImageFile(
-                **as_user(
-                    self.caller, lambda: describe(fd, "the image").as_dict(), soon, "reading", keep=[fd]
-                )
+            facts = as_user(
+                self.caller, lambda: describe(fd, "the image").as_dict(), soon, "reading", keep=[fd]
             )
+            return ImageFile(**facts).replace(reference=reference)
 
     def _owner(self, request: Request, record: Record) -> str:
         scope = self.node.settings.pyxis.container_scope
@@ -224,7 +267,10 @@ class Worker:
     def _wait(self, request: Request) -> None:
         """If whoever was making the job's containers has been killed, this takes over."""
         for record in self._records(self.caller.uid, request.job):
-            self._fulfil(record)
+            with waiting.lending(
+                self.node.state, self.cpus, waiting.for_job(record.run.job), Deadline(REPLY_SECONDS)
+            ):
+                self._fulfil(record)
         self._finish()
 
     def _prepare(self, request: Request) -> None:
@@ -247,10 +293,10 @@ class Worker:
     def _fulfil(self, record: Record, meanwhile: Callable[[], bool] | None = None) -> None:
         if record.gid is None:
             raise Failure("the job's record is damaged")
-        waiting = [
+        unmade = [
             requests.Request(name=outcome.name, image=outcome.image, job_scoped=outcome.job_scoped)
             for outcome in outcomes.read(self.node.state, record.uid, record.run.job).values()
             if outcome.result == outcomes.WAITING
         ]
         work = precreate.Requests(self.node, Account(uid=record.uid, gid=record.gid), record, served=True)
-        work.fulfil(waiting, Deadline(self.node.settings.precreate.timeout, meanwhile))
+        work.fulfil(unmade, waiting.patiently(self.node.settings.precreate.timeout, meanwhile))

@@ -19,7 +19,9 @@ BOTH = (WRAPPER, PATH)
 REAL_IS_FOUND = re.compile(rb"^.*enroot_lifecycle_search\n", re.MULTILINE)
 LEAVING = b"""\
 # This stays only for the containers that are already overlays, and makes no more.
-case "$# ${1-} ${2-}" in "4 create --name" | "4 load --name") exec "$enroot_lifecycle_real" "$@" ;; esac
+case "$# ${1-} ${2-}" in
+"4 import --output" | "4 create --name" | "4 load --name") exec "$enroot_lifecycle_real" "$@" ;;
+esac
 """
 
 

@@ -17,6 +17,7 @@ from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
 from enroot_lifecycle.linux import files
+from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.state.node import store_places
 
 # How long after its own deadline a hook is killed from outside.
@@ -76,6 +77,7 @@ def render(cluster: Cluster) -> list[RenderedFile]:
         "cluster_file": CLUSTER_FILE,
         "python": settings.hooks.python or sys.executable,
         # Another interpreter finds the package by itself.
+        "socket": SOCKET,
         "packages": "" if settings.hooks.python else str(PACKAGE.parent),
         "limits": {
             "prolog": settings.precreate.timeout + GRACE_SECONDS,

@@ -42,10 +42,6 @@ class Unexplained(Failure):
     """enroot failed for no reason that we know."""
 
 
-class NoDigest(Unexplained):
-    """It failed as it does when the registry's answer lacks Docker-Content-Digest."""
-
-
 # What enroot and curl print; the cause; a hint; and the kind.
 FAULTS = [
     (r"error(?: code)?: (40[13])", "the registry refused access ({})", LOGIN, Denied),
@@ -85,38 +81,47 @@ FAULTS = [
 class Setup(Value):
     """enroot's settings for this user, as enroot itself evaluates them."""
 
-    major: int
     data: str
     cache: str
     temp: str
-    processors: int
 
 
 class Enroot:
     def __init__(self, program: str | None, environment: Mapping[str, str]) -> None:
         self.environment = dict(environment)
+        self._settings: dict[str, str] = {}
         # Past the wrapper, which may be our own caller.
         found = [program] if program else []
         found += slurmd.enroots(environment.get("PATH", programs.PATH))
         self.program = next((each for each in found if not slurmd.is_wrapper(each)), "enroot")
 
+    def settings(self, deadline: Deadline) -> dict[str, str]:
+        """The environment in which enroot works, which has its configuration and the site's proxies."""
+        if not self._settings:
+            variables = self._after_its_settings('printf "\\0"; env -0', deadline).split("\0")[1:-1]
+            self._settings = dict(variable.partition("=")[::2] for variable in variables)
+        return self._settings
+
     def setup(self, deadline: Deadline) -> Setup:
-        names = " ".join(
-            f'"$ENROOT_{name}"' for name in ("DATA_PATH", "CACHE_PATH", "TEMP_PATH", "MAX_PROCESSORS")
-        )
-        output = self._after_its_settings(f'printf "\\0%s" {names}', deadline)
-        if not (match := re.fullmatch(r"(\d+)\.[^\0]*\0(/[^\0]*)\0(/[^\0]*)\0(/[^\0]*)\0(\d+)", output)):
+        found = self.settings(deadline)
+        data, cache, temp = (found.get(f"ENROOT_{name}_PATH", "") for name in ("DATA", "CACHE", "TEMP"))
+        if not all(path.startswith("/") for path in (data, cache, temp)):
             raise Failure(f"cannot read the settings of {self.program}", "check that `enroot version` works")
-        return Setup(
-            major=int(match[1]), data=match[2], cache=match[3], temp=match[4], processors=int(match[5])
-        )
+        return Setup(data=data, cache=cache, temp=temp)
+
+    def configure(self, root: str, config: str, architecture: str, deadline: Deadline) -> None:
+        """Have enroot write its own files for an image, such as /etc/rc, into the new directory `root`."""
+        call = 'unset -f mkdir; docker::configure "$TOP_ROOT" "$TOP_CONFIG" "$TOP_ARCH"; printf "\\0"'
+        more = {"TOP_ROOT": root, "TOP_CONFIG": config, "TOP_ARCH": architecture}
+        if not self._after_its_settings(call, deadline, more).endswith("\0"):
+            raise Failure(f"{self.program} does not write an image's /etc/rc as enroot does")
 
     def credentials(self, deadline: Deadline) -> str:
         """The user's file of them, with each password that is a variable or a command filled in."""
         read = 'printf "\\0"; common::evalnetrc "$ENROOT_CONFIG_PATH/.credentials" || :'
         return self._after_its_settings(read, deadline).partition("\0")[2]
 
-    def _after_its_settings(self, command: str, deadline: Deadline) -> str:
+    def _after_its_settings(self, command: str, deadline: Deadline, more: Mapping[str, str] = {}) -> str:
         """The output of `enroot version`, and then of a command of ours in the same shell."""
         # enroot is a bash script, and bash first reads BASH_ENV. Its directories are not made, since on a
         # login node they cannot be.
@@ -124,17 +129,8 @@ class Enroot:
         with open(writing, "wb") as pipe:
             pipe.write(f"unset BASH_ENV; mkdir() {{ :; }}; trap '{command}' EXIT\n".encode())
         with open(reading, "rb") as script:
-            more = {"BASH_ENV": f"/proc/self/fd/{script.fileno()}"}
+            more = {**more, "BASH_ENV": f"/proc/self/fd/{script.fileno()}"}
             return self.run(["version"], deadline, more, pass_fds=[script.fileno()])
-
-    def digest(self, uri: str, deadline: Deadline, more: Mapping[str, str]) -> str:
-        # enroot prints the header of every answer, and a redirect may have had one too.
-        digest = self.run(["digest", uri], deadline, more).strip().rpartition("\n")[2]
-        if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
-            raise Unexplained(
-                f"the registry gave {shorten(digest, 80)!r} for a digest", "check the registry's name"
-            )
-        return digest
 
     def run(
         self,
@@ -170,6 +166,18 @@ class Enroot:
         return ran.output
 
 
+def _known_fault(complaints: str) -> Failure | None:
+    for pattern, cause, hint, kind in FAULTS:
+        if match := re.search(pattern, complaints):
+            return kind(cause.format(*match.groups()), hint)
+    return None
+
+
+def registry_fault(complaints: str) -> Failure:
+    """From what curl has said."""
+    return _known_fault(complaints) or Unexplained(f"curl failed: {shorten(redact(complaints.strip()), 400)}")
+
+
 def _fault(arguments: Sequence[str], status: int, complaints: str, environment: Mapping[str, str]) -> Failure:
     if status == 127 and re.search("^timeout:|/enroot is not installed", complaints):
         return Failure("enroot is not installed", "install it, or set enroot.program")
@@ -177,17 +185,15 @@ def _fault(arguments: Sequence[str], status: int, complaints: str, environment: 
         return _full_disk(full[0], complaints[: full.start()], arguments, environment)
     if status > 0 and re.search(SILENT_LOGIN, complaints):
         complaints += _last_answer(environment)
-    for pattern, cause, hint, kind in FAULTS:
-        if match := re.search(pattern, complaints):
-            return kind(cause.format(*match.groups()), hint)
+    if fault := _known_fault(complaints):
+        return fault
     failed = f"enroot {arguments[0]} failed"
     if status < 0 or status - 128 in programs.SIGNALS:
         return Failure(f"{failed}: {programs.killed_by(-status if status < 0 else status - 128)}")
     if child := re.search(r"died with signal (\d+)", complaints):
         return Failure(f"{failed}: {programs.killed_by(int(child[1]))}")
     lines = [line for line in complaints.splitlines() if line.strip() and not line.startswith("[INFO]")]
-    kind = NoDigest if not lines or "Could not retrieve digest" in lines[-1] else Unexplained
-    return kind(f"{failed}: {shorten(redact('; '.join(lines[-2:])), 400) or f'exit status {status}'}")
+    return Unexplained(f"{failed}: {shorten(redact('; '.join(lines[-2:])), 400) or f'exit status {status}'}")
 
 
 def _last_answer(environment: Mapping[str, str]) -> str:

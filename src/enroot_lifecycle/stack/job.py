@@ -19,6 +19,7 @@ class Job(Value):
     leader: int | None = None
     restarts: int = 0
     node: str = ""
+    cpus: int = 0  # the fewest that it has on any node, where Slurm says
 
 
 def read_job(environment: Mapping[str, str]) -> Job:
@@ -31,7 +32,10 @@ def read_job(environment: Mapping[str, str]) -> Job:
             raise Failure(f"{name} is not set to an id", "slurmd runs this hook as its Prolog or Epilog")
         return number
 
+    # Such as 72(x2),36
+    counts = [each.partition("(")[0] for each in environment.get("SLURM_JOB_CPUS_PER_NODE", "").split(",")]
     return Job(
+        cpus=min(map(int, filter(is_number, counts)), default=0),
         id=required("SLURM_JOB_ID"),
         uid=required("SLURM_JOB_UID"),
         gid=required("SLURM_JOB_GID"),

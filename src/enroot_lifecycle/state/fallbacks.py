@@ -24,8 +24,8 @@ MAX_LINES = 200
 # In place of an id, for what an owner did outside a job's work. The next epilog or sweep takes that file.
 NO_JOB = 0
 STEPS_IMAGE = "the image of step"
-SAVING = "saving"
-ACTIONS = ("made", "found", "fetched", "removed", "refused", SAVING, "saved", "failed")
+SAVING, PROGRESS = "saving", "progress"
+ACTIONS = ("made", "found", "fetched", "removed", "refused", PROGRESS, SAVING, "saved", "failed")
 # No entry of the log: it gives the path of a save's unfinished file, where that needs a name.
 PARTIAL = "partial"
 

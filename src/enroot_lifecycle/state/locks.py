@@ -29,6 +29,11 @@ def wanted(key: str) -> str:
     return f"wanted {key}"
 
 
+def sending(uid: int) -> str:
+    """Shared, while root has a child of the user's send layers, which then needs no job. Nobody waits."""
+    return f"sending {uid}"
+
+
 def slots(pool: str, count: int) -> list[str]:
     """Any one of these, to bound some work. A user's come before `image`, and the node's after it."""
     return [f"slot {pool} {number}" for number in range(count)]

@@ -10,27 +10,41 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Generic, TypeVar
 
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.images.file import ImageFile
+from enroot_lifecycle.images.layer_list import LayerList
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.policy.facts import JOB, Record
+from enroot_lifecycle.policy.facts import JOB, NAME, Record
 from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import cover, keys, overlay
+from enroot_lifecycle.store import cover, entries, keys, overlay
 from enroot_lifecycle.store.collector import Collector
-from enroot_lifecycle.store.layout import MOUNTS, Store
 from enroot_lifecycle.store.overlay import NoOverlay
 from enroot_lifecycle.value import Value
+
+ImageSource = ImageFile | LayerList
+S = TypeVar("S", ImageFile, LayerList)
+
+
+class Lacking(Failure):
+    """Layers that the user must send first. The hint, which crosses a fork, says which."""
+
+    @classmethod
+    def these(cls, places: Sequence[int], own: bool) -> Lacking:
+        return cls(
+            "the store lacks some of its layers", " ".join(["own" if own else "shared", *map(str, places)])
+        )
 
 
 class Entry(Value):
     """A read-only directory."""
 
     name: str  # letters and digits. It starts with its backend's name, unless the store holds it
-    path: str = ""  # it has the files in `layout.TOP`. Empty if they are there only once they are mounted
+    path: str = ""  # it has the files in `layout.TOP`. Empty if it has none to give before a mount
 
 
 class Image(Value):
@@ -40,6 +54,7 @@ class Image(Value):
     # For `savings`: what a copy of it takes in space and in time, if that has been measured.
     size: int | None = None
     unpack_seconds: float | None = None
+    is_shared: bool = True  # another user's containers could stand on it
 
 
 class Order(Value):
@@ -52,12 +67,14 @@ class Order(Value):
     lasting: bool = False  # the image must outlive its file and the boot
     may_unpack: bool = True
     idle: bool = False  # it gets only the time that nobody else wants
+    cpus: Sequence[int] = ()  # those of a job that waits for it
     on_progress: Callable[[int], None] | None = None  # in percent
+    on_ready: Callable[[], None] | None = None  # called before the work that nobody need wait for
 
-    def require_unpacking(self, file: ImageFile) -> None:
+    def require_unpacking(self, image: str) -> None:
         if not self.may_unpack:
             raise Failure(
-                f"{file.path} would need unpacking, and precreate.cold is false",
+                f"{image} would need unpacking, and precreate.cold is false",
                 "call `enroot-lifecycle ensure` in the job, or have the admin warm the image",
             )
 
@@ -65,19 +82,16 @@ class Order(Value):
 class Source:
     """An order and its open image, with the store that the overlay goes into."""
 
-    def __init__(self, node: Node, order: Order, file: ImageFile, deadline: Deadline) -> None:
+    def __init__(self, node: Node, order: Order, file: ImageSource, deadline: Deadline) -> None:
         self.node, self.order, self.account = node, order, order.account
         self.file, self.deadline = file, deadline
         try:
             self.binds = Binds(node.settings.enroot.program, node.state.mounts)
-            if source := self.binds.above(MOUNTS):
-                raise Failure(f"enroot binds {source} without recursion, and overlays would lie below it")
-            self.store = cover.keep_up(node, Store.make(node.settings.paths, node.state), self.binds)
+            self.store = cover.open_store(node, self.binds)
             self.directory = self.store.directory(self.account.uid, create=True)
         except (OSError, Failure) as error:
             raise NoOverlay(explain(error).message) from None
         self.collector = Collector(node, self.store)
-        self.shared_key, self.own_key = keys.shared_key(file), keys.own_key(file, self.account)
         self.notes: list[str] = []  # for the log
 
     @contextmanager
@@ -96,12 +110,29 @@ class Source:
                 if not keep:
                     self.collector.abandon(path)
 
+    def probe(self, owner: Account) -> None:
+        """Raise NoOverlay unless an overlay on the owner's files works here, before any unpacking."""
+        with self.new_overlay("probe", keep=False) as path:
+            overlay.probe(path, self.account, owner)
 
-class Backend(ABC):
+    def note_stored(self, image: Image) -> None:
+        """For a container on the store's own entries."""
+        self.node.journal.count(f"store_lookups {'miss' if image.is_new else 'hit'}")
+        if self.order.owner == NAME:
+            entries.make_durable_soon(
+                self.node.state, self.account.uid, self.store.entry(image.entries[0].name)
+            )
+
+
+class Backend(ABC, Generic[S]):
     """One way to provide an image. To add one, see `backends/__init__.py`."""
 
+    takes: type[S]
+
     def __init__(self, source: Source) -> None:
-        self.source, self.node, self.file, self.account = source, source.node, source.file, source.account
+        assert isinstance(source.file, self.takes)
+        self.source, self.node, self.account = source, source.node, source.account
+        self.file: S = source.file
 
     @abstractmethod
     def prepare(self) -> AbstractContextManager[Image | None]:
@@ -109,11 +140,21 @@ class Backend(ABC):
 
     def mount(self, image: Image, path: str) -> None:
         """Mount the overlay whose directory is `path`. It must show the user's files in `layout.TOP`."""
-        overlay.mount_on_trees(path, [entry.path for entry in image.entries], self.account)
+        overlay.mount_on_trees(path, [each.path for each in image.entries if each.path], self.account)
 
-    def finish(self, image: Image) -> None:  # noqa: B027
+    def finish(self, image: Image) -> None:
         """Work that the container need not wait for."""
 
-    @staticmethod  # noqa: B027
+    @staticmethod
     def collect(path: str) -> None:
         """Drop what was held for the overlay at `path`. It may be killed, and called again."""
+
+
+class FileBackend(Backend[ImageFile]):
+    """For a squashfs file."""
+
+    takes = ImageFile
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.shared_key, self.own_key = keys.shared_key(self.file), keys.own_key(self.file, self.account)

@@ -13,9 +13,9 @@ from enroot_lifecycle.linux import children
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.linux.space import Amount, lacking, space_at
-from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store.collector import Collector, claims_on
+from enroot_lifecycle.state.notices import Notice
+from enroot_lifecycle.store.collector import CLAIMS, Collector, claims_on
 from enroot_lifecycle.store.layout import Store
 
 QUESTION = "room"
@@ -34,17 +34,15 @@ class SpaceClaim:
         self.node, self.uid, self.what, self.directory, self.deadline = node, uid, what, directory, deadline
         self.on_progress: Callable[[Any], None] | None = None
         self.refused = False
-        self._token = os.urandom(8).hex()
 
     def __enter__(self) -> SpaceClaim:
-        state = self.node.state
         with ExitStack() as held:
             self._disk = held.enter_context(open_directory(self.directory)).fd
             self._device = os.fstat(self._disk).st_dev
             self.answers, self._answering = os.pipe()
             held.callback(os.close, self.answers)
             held.callback(os.close, self._answering)
-            held.enter_context(state.lock(locks.task(f"room {self._token}"), self.deadline))
+            self._notice = held.enter_context(Notice(self.node.state, CLAIMS, self.deadline))
             self.expect(0)
             self._held = held.pop_all()
         return self
@@ -54,16 +52,14 @@ class SpaceClaim:
 
     def expect(self, size: int) -> None:
         """The likely size decides only whether the user's own entries go before those of others."""
-        state, claim = self.node.state, {"device": self._device, "uid": self.uid, "size": size}
-        with state.lock(locks.edit("room"), self.deadline):
-            state.write_note("room", **claims_on(state) | {self._token: claim})
+        self._notice.post(device=self._device, uid=self.uid, size=size)
 
     def make(self, wanted: Amount) -> None:
         """Raise NoRoom unless that much can be written, and the reserve for running jobs still be free."""
         node, patience = self.node, self.deadline.within(YIELD_SECONDS)
         while lacking(space_at(self._disk), wanted):
             # Before the eviction, which also deletes what a claim that has just ended has left.
-            others_may_yield = self._token in list(claims_on(node.state, self._device))[:-1]
+            others_may_yield = self._notice.token in list(claims_on(node.state, self._device))[:-1]
             for store in Store.find_all(node.settings.paths, node.state.mounts, node.state):
                 if os.stat(store.top).st_dev == self._device:
                     Collector(node, store).collect(self.deadline, wanted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -15,21 +16,23 @@ from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.linux.space import Amount, space_at
 from enroot_lifecycle.policy import collect, space
 from enroot_lifecycle.policy.facts import Decision, Item
-from enroot_lifecycle.state import locks, records
+from enroot_lifecycle.state import locks, notices, records
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import backends, cover, entries, legacy, overlay, unmounting
-from enroot_lifecycle.store.layout import USE, Store
+from enroot_lifecycle.store.layout import LAYERS, USE, Store
 from enroot_lifecycle.store.trash import delete_trash
 
 # For clearing up after work whose own time has run out.
 TIDY_SECONDS = 5
+CLAIMS = "room"
 
 
-def claims_on(state: State, device: int | None = None) -> dict[str, Any]:
-    """Each `SpaceClaim`, in the order of their making. It counts for as long as its lock is held."""
-    claims = (each for each in state.note("room").items() if device in (None, each[1]["device"]))
-    return {token: claim for token, claim in claims if state.is_locked(locks.task(f"room {token}"))}
+def claims_on(state: State, device: int) -> dict[str, Any]:
+    """Each `SpaceClaim` on the disk, the earliest first."""
+    return {
+        token: claim for token, claim in notices.posted(state, CLAIMS).items() if claim["device"] == device
+    }
 
 
 class Collector:
@@ -83,20 +86,29 @@ class Collector:
         except TimedOut:
             # Somebody wants it again.
             return False
-        with lock:
-            if item.kind == "image" and item.image in self.store.pins():
+        with lock, self.node.state.lock(locks.edit(LAYERS), deadline.plus(TIDY_SECONDS)):
+            layers = self.store.layers_of(item.image)
+            if item.kind == "image" and item.image in self.store.pins() | self.store.listed_layers():
                 return False
-            notes = [f"{self.store.directory(uid)}/{USE}{item.image}" for uid in self.store.users()]
-            notes = list(filter(os.path.lexists, notes))
-            if not item.broken and any(os.lstat(note).st_mtime > item.last_use for note in notes):
+            if not self._remove(item.path, item.image, math.inf if item.broken else item.last_use, deadline):
                 return False
-            if there := os.path.lexists(item.path):
-                legacy.unbind(item.path)
-                removal.to_trash(item.path, deadline)
-            cover.forget(item.path)
-            for note in notes:
-                files.remove(note)
-            return there or bool(notes)
+            for name in set(layers) - self.store.listed_layers() if layers else ():
+                self._remove(self.store.entry(name), name, item.last_use, deadline)
+            return True
+
+    def _remove(self, path: str, name: str, last_use: float, deadline: Deadline) -> bool:
+        """Unless somebody has used it since then."""
+        notes = [f"{self.store.directory(uid)}/{USE}{name}" for uid in self.store.users()]
+        notes = list(filter(os.path.lexists, notes))
+        if any(os.lstat(note).st_mtime > last_use for note in notes):
+            return False
+        if there := os.path.lexists(path):
+            legacy.unbind(path)
+            removal.to_trash(path, deadline)
+        cover.forget(path)
+        for note in notes:
+            files.remove(note)
+        return there or bool(notes)
 
     def empty_trash(self, uids: Iterable[int], deadline: Deadline, quietly: bool = False) -> None:
         for uid in uids:
@@ -141,7 +153,7 @@ class Collector:
 
     def judge(self) -> list[Decision]:
         state, users = self.node.state, self.store.users()
-        found = list(entries.every_entry(self.store))
+        found = entries.every_entry(self.store)
         overlays = [item for uid in users for item in self.store.items(uid, state) if item.kind == "overlay"]
         at_work = {uid for uid in users if self.store.in_ram and records.live(state, uid, self.node.boot)}
         return collect.mark_entries(found, overlays, at_work, self.settings, self.node.situation())

@@ -18,11 +18,18 @@ from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import legacy
-from enroot_lifecycle.store.layout import BINDS, LAYOUT, RUN, Store, bind_of
+from enroot_lifecycle.store.layout import BINDS, LAYOUT, MOUNTS, RUN, Store, bind_of
 
 # An empty file for each entry that has been checked in full since its cover was laid.
 CHECKED = f"{RUN}/checked"
 SECONDS = 5
+
+
+def open_store(node: Node, binds: Binds) -> Store:
+    """The one in which new entries and overlays are made."""
+    if source := binds.above(MOUNTS):
+        raise Failure(f"enroot binds {source} without recursion, and overlays would lie below it")
+    return keep_up(node, Store.make(node.settings.paths, node.state), binds)
 
 
 def keep_up(node: Node, store: Store, binds: Binds) -> Store:

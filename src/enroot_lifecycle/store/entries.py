@@ -5,27 +5,37 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
 
 from enroot_lifecycle.linux import files, programs, syscalls
 from enroot_lifecycle.linux.clock import Deadline, boot_id
 from enroot_lifecycle.linux.paths import NO_FOLLOW
+from enroot_lifecycle.policy.collect import fold_layers
 from enroot_lifecycle.policy.facts import Item, key_of
 from enroot_lifecycle.state.directory import State
-from enroot_lifecycle.store import integrity, unmounting
+from enroot_lifecycle.store import cover, integrity, unmounting
 from enroot_lifecycle.store.layout import FORMAT, IMAGE, TOP, USE, Store, with_status
+from enroot_lifecycle.store.overlay import NoOverlay
 
 TORN = "the node went down before it was safely on disk"
+# An empty file in an entry.
+OUTDATED = "outdated"
 
 
 def tree_of(entry: str) -> str:
     return f"{entry}/private/tree"
 
 
-def count_files(entry: str, deadline: Deadline) -> int:
-    return len(
-        programs.run(["find", f"{tree_of(entry)}/{TOP}", "-printf", "."], deadline, check=False).output
-    )
+def trees_of(store: Store, name: str) -> list[str]:
+    """What an overlay on the entry stands on, the top one first."""
+    return [tree_of(store.entry(each)) for each in store.layers_of(name) or [name]]
+
+
+def count_files(trees: list[str], deadline: Deadline) -> int:
+    command = ["find", *(f"{tree}/{TOP}" for tree in trees), "-printf", "."]
+    return len(programs.run(command, deadline, check=False).output)
 
 
 def describe(store: Store, path: str, thorough: bool = False) -> Item:
@@ -38,23 +48,50 @@ def describe(store: Store, path: str, thorough: bool = False) -> Item:
     try:
         item = item.replace(source=str(meta["source"]), size=int(meta["size"]), inodes=int(meta["inodes"]))
         item = item.replace(unpack_seconds=meta.get("seconds"))
+        item = item.replace(layers=dict(meta.get("layers", {})))
         if not meta["synced"] and meta["boot"] != boot_id():
             return item.replace(broken=TORN)
     except (KeyError, TypeError, ValueError):
         return item.replace(broken="its meta.json is damaged, or cannot be read")
-    whole = integrity.is_whole(path, thorough)
-    return item.replace(
-        broken="the store has moved" if store.moved else "" if whole else "it has lost files", lossy=not whole
-    )
+    if not (integrity.is_whole(path, thorough) and _has_its_layers(store, item, thorough)):
+        item = item.replace(broken="it has lost files", lossy=True)
+    elif os.path.lexists(f"{path}/{OUTDATED}"):
+        item = item.replace(broken="its file has been replaced, renamed or deleted")
+    return item.replace(broken="the store has moved") if store.moved else item
+
+
+def _has_its_layers(store: Store, image: Item, thorough: bool) -> bool:
+    """A warm step cannot afford to look into each of a hundred."""
+    paths = list(map(store.entry, store.layers_of(str(image.image)))) if image.layers else []
+    is_whole = partial(integrity.is_whole, thorough=True) if thorough else integrity.is_there
+    return len(paths) == len(image.layers) and all(map(is_whole, paths))
+
+
+def whole_copy(store: Store, key: str, notes: list[str] | None = None) -> Item | None:
+    """`notes` gains the reasons for which a copy is passed over."""
+    for path in map(store.entry, store.copies_of(key)):
+        with suppress(FileNotFoundError):
+            found = describe(store, path, thorough=not cover.is_checked(store, path))
+            if found.busy:
+                raise NoOverlay(f"cannot use the store's entry: {found.busy}")
+            if not found.broken:
+                cover.note_checked(store, path)
+                return found
+            note = f"the store's earlier copy is not used, since {found.broken}"
+            if notes is not None and note not in notes:
+                notes.append(note)
+    return None
 
 
 def note_use(store: Store, uid: int, entry: Item, source: str, when: float | None = None) -> None:
-    """The note is all that a user's `status` learns of an entry. Nothing depends on it but their share."""
+    """The note is all that a user's `status` learns of an entry. It counts toward their share."""
     path = f"{store.directory(uid, create=True)}/{USE}{entry.image}"
     # In place, so that a kill leaves nothing else.
     with suppress(OSError), open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         files.let_read(file.fileno(), uid)
-        file.write(json.dumps({"format": FORMAT, "source": source, "size": entry.size}))
+        file.write(
+            json.dumps({"format": FORMAT, "source": source, "size": entry.size, "layers": entry.layers})
+        )
         file.flush()
         os.utime(path, None if when is None else (when, when))
 
@@ -79,8 +116,13 @@ def uses(store: Store, uid: int) -> dict[str, float]:
     return found
 
 
-def every_entry(store: Store, thorough: bool = False) -> Iterator[Item]:
-    """Each counts as its last user's."""
+def every_entry(store: Store, thorough: bool = False) -> list[Item]:
+    """Each counts as its last user's, and a layer as a part of an image that has it."""
+    found = list(_every_entry(store, thorough))
+    return fold_layers(found, store.pins() if any(item.layers for item in found) else ())
+
+
+def _every_entry(store: Store, thorough: bool) -> Iterator[Item]:
     users: dict[str, dict[int, float]] = {}
     for uid in store.users():
         for name, moment in uses(store, uid).items():
@@ -100,12 +142,18 @@ def every_entry(store: Store, thorough: bool = False) -> Iterator[Item]:
         yield item.replace(uid=uid, used=used, users=users.get(name, {}), source=source)
 
 
-def entries_seen_by(store: Store, uid: int) -> Iterator[Item]:
+def entries_seen_by(store: Store, uid: int) -> list[Item]:
     """What a user can tell without root."""
+    found = []
     for name, moment in uses(store, uid).items():
         note = files.read_json(f"{store.directory(uid)}/{USE}{name}")
-        item = _noted(store, name).replace(source=note.get("source"), size=note.get("size"))
-        yield item.replace(uid=uid, used=moment, users={uid: moment}, busy="other users may use it too")
+        item = _noted(store, name).replace(
+            source=note.get("source"), size=note.get("size"), layers=note.get("layers", {})
+        )
+        found.append(
+            item.replace(uid=uid, used=moment, users={uid: moment}, busy="other users may use it too")
+        )
+    return fold_layers(found, {overlay.image for overlay in store.overlays_of(uid)})
 
 
 def _noted(store: Store, name: str) -> Item:
@@ -126,15 +174,23 @@ def make_durable(entry: str) -> None:
     The sweeper does this, so that no job waits for the sync.
     """
     meta = files.read_json(f"{entry}/meta.json")
-    if not files.is_newer(meta, FORMAT) and meta.get("boot") == boot_id() and not meta.get("synced"):
-        directory = os.open(entry, os.O_RDONLY | NO_FOLLOW)
-        try:
+    layers = [f"{os.path.dirname(entry)}/{IMAGE}{name}" for name in meta.get("layers", ())]
+    with ExitStack() as held:
+        unsynced = {}
+        for path in [*layers, entry] if _is_unsynced(meta) else ():
+            # By descriptor, in case the entry is removed during the sync.
+            held.callback(os.close, directory := os.open(path, os.O_RDONLY | NO_FOLLOW))
+            if _is_unsynced(meta := files.read_json(note := f"/proc/self/fd/{directory}/meta.json")):
+                unsynced[note] = meta
+        if unsynced:
             syscalls.sync_filesystem(directory)
-            # Through the descriptor, in case the entry has been replaced during the sync.
-            files.write_json(f"/proc/self/fd/{directory}/meta.json", meta | {"synced": True})
+        for note, meta in unsynced.items():
+            files.write_json(note, meta | {"synced": True})
             # Without this note, a named container would not be mounted after a power cut.
-            with open(f"/proc/self/fd/{directory}/meta.json", "rb") as note:
-                os.fsync(note)
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+            for path in (note, os.path.dirname(note)):
+                os.fsync(written := os.open(path, os.O_RDONLY))
+                os.close(written)
+
+
+def _is_unsynced(meta: dict[str, Any]) -> bool:
+    return not files.is_newer(meta, FORMAT) and meta.get("boot") == boot_id() and not meta.get("synced")

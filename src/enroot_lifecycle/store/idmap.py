@@ -7,10 +7,17 @@ import os
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.linux.account import Account
+from enroot_lifecycle.linux.as_user import groups_of
+from enroot_lifecycle.linux.clock import Deadline
 
 # Unpacks images, and owns the files of shared entries. No user can signal, trace or follow its processes.
 # systemd gives out no id from 2147418112 on, and neither do SSSD and FreeIPA by default.
 BUILDER = Account(uid=2147450000, gid=2147450000, groups=())
+
+
+def in_private(account: Account, deadline: Deadline) -> Account:
+    """For work with the user's uid and gid. They can stop it, but with its other real gid not trace it."""
+    return account.replace(real_gid=BUILDER.gid, groups=tuple(groups_of(account, deadline)))
 
 
 def mount(source: str, target: str, owner: Account, user: Account) -> None:
@@ -39,7 +46,10 @@ def _namespace(owner: Account, user: Account) -> int:
             raise Failure("the kernel refuses user namespaces")
         for table, inner, outer in (("uid_map", owner.uid, user.uid), ("gid_map", owner.gid, user.gid)):
             with open(f"/proc/{pid}/{table}", "wb", buffering=0) as file:
-                file.write(b"%d %d 1" % (inner, outer))
+                # Not even root can pass a directory whose owner is not mapped, such as those above a layer.
+                file.write(
+                    b"%d %d 1" % (inner, outer) + (b"\n0 %d 1" % inner if inner == BUILDER.uid else b"")
+                )
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
     finally:
         for fd in (made[0], *waiting):

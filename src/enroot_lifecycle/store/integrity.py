@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 
 from enroot_lifecycle.linux import files, programs
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.space import Amount
 
 # Older than every other file of its entry, and with their owner: a cleaner that takes any of them takes this.
 CANARY = "private/bait"
@@ -21,15 +23,36 @@ def lay_canary(entry: str, uid: int, gid: int) -> None:
         os.utime(canary.fileno(), (0, 0))
 
 
-def write_index(entry: str, deadline: Deadline) -> None:
-    command = ["find", f"{entry}/private/tree", "-mindepth", "1", "-type", "d", "-printf", r"%C@ %P\0"]
+def survey(entry: str, deadline: Deadline) -> Amount:
+    """Write the index, and return what the files take, in one walk."""
+    sizes: Counter[bytes] = Counter()
+    unfinished, listing = b"", f"{entry}/{INDEX}.found"
+
+    def count(chunk: bytes) -> None:
+        nonlocal unfinished
+        *rows, unfinished = (unfinished + chunk).split(b"\n")
+        sizes.update(rows)
+
+    directories = ["-type", "d", "-fprintf", listing, r"%C@ %P\0", "-printf", r"%b 1\n"]
+    command = ["find", f"{entry}/private/tree", "-mindepth", "1", *directories, "-o", "-printf", r"%b %n\n"]
+    programs.run(command, deadline, count)
     rows = []
-    for row in os.fsencode(programs.run(command, deadline).output).split(b"\0")[:-1]:
-        moment, _, path = row.partition(b" ")
-        seconds, _, fraction = moment.partition(b".")
-        if len(path) < LONGEST_PATH:
-            rows.append(b"%s%s %s\0" % (seconds, fraction[:9], path))
+    with open(listing, "rb") as found:
+        for row in found.read().split(b"\0")[:-1]:
+            moment, _, path = row.partition(b" ")
+            seconds, _, fraction = moment.partition(b".")
+            if len(path) < LONGEST_PATH:
+                rows.append(b"%s%s %s\0" % (seconds, fraction[:9], path))
+    os.unlink(listing)
     files.write(f"{entry}/{INDEX}", b"".join(sorted(rows, key=lambda row: row.count(b"/"))))
+    # A file with several names counts once.
+    blocks = sum(times * int(row.split()[0]) / int(row.split()[1]) for row, times in sizes.items())
+    return Amount(size=round(blocks * 512), inodes=sizes.total())
+
+
+def is_there(entry: str) -> bool:
+    """No cleaner has been at it, and no sweep has condemned it."""
+    return os.path.lexists(f"{entry}/{CANARY}") and os.path.lexists(f"{entry}/{INDEX}")
 
 
 def is_whole(entry: str, thorough: bool) -> bool:

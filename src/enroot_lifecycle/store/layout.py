@@ -2,8 +2,10 @@
 
 STORE/v2/images/image.KEY-COPY/meta.json
                               /index                     for noticing lost files
-                              /private/tree/.container   the unpacked image
-         UID/use.KEY-COPY                                its mtime is the user's last use of that entry
+                              /private/tree/.container   the unpacked image, or layer
+                              /layers/PLACE.KEY-COPY     for a registry's image, the entries of its layers
+         UID/use.KEY-COPY                                its mtime is the user's last use of that entry.
+                                                         Of a layer, it says that they have shown its bytes
              overlay.RUN.KEY-COPY.OWNER.RANDOM/private   its upper and work directories
                                               /record.json
                                               /tie       a link that describes a named container's mount point
@@ -49,7 +51,7 @@ FORMAT = 3
 RUN = "/run/enroot-lifecycle"
 BINDS, MOUNTS = f"{RUN}/stores", f"{RUN}/overlays"
 IMAGE, OVERLAY, USE = "image.", "overlay.", "use."
-TOP = ".container"
+TOP, LAYERS = ".container", "layers"
 READER, TIE = "reader", "tie"
 
 
@@ -158,9 +160,17 @@ class Store:
         paths = (f"{each}/{name}" for each in self.directories(uid) for name in files.names_in(each))
         return [overlay for path in paths if (overlay := self.overlay_at(uid, path))]
 
+    def layers_of(self, entry: str) -> list[str]:
+        """The top one first. They are names of files, which no power cut leaves half written."""
+        return [name.partition(".")[2] for name in sorted(files.names_in(f"{self.entry(entry)}/{LAYERS}"))]
+
     def pins(self) -> set[str]:
         """The entries that overlays stand on."""
-        return {overlay.image for uid in self.users() for overlay in self.overlays_of(uid) if overlay.image}
+        named = {overlay.image for uid in self.users() for overlay in self.overlays_of(uid) if overlay.image}
+        return named.union(*map(self.layers_of, named))
+
+    def listed_layers(self) -> set[str]:
+        return set[str]().union(*map(self.layers_of, self.entry_names()))
 
     def overlay_at(self, uid: int, path: str) -> Item | None:
         """What the name of an overlay's directory says."""

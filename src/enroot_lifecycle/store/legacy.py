@@ -97,9 +97,9 @@ def convert_entry(node: Node, store: Store, uid: int, key: str, deadline: Deadli
         store.make_directories()
         used = os.stat(f"{old}/private" if os.path.isdir(f"{old}/private") else old).st_mtime
         # Without an index, it counts as having lost files.
-        if entries.count_files(old, deadline) == meta.get("inodes"):
+        if entries.count_files([entries.tree_of(old)], deadline) == meta.get("inodes"):
             integrity.lay_canary(old, uid, os.stat(entries.tree_of(old)).st_gid)
-            integrity.write_index(old, deadline)
+            integrity.survey(old, deadline)
         entry = store.item("image", uid, old).replace(image=key, size=meta.get("size"))
         entries.note_use(store, uid, entry, meta.get("source", ""), used)
         # Its meta.json reads the same in both versions, and keeps its format, so no kill can leave a mixture.

@@ -82,12 +82,16 @@ def mount(path: str, lowers: Sequence[str], account: Account) -> None:
         def by_descriptor(directory: str) -> str:
             """So that a comma or a colon in the store's path stays text."""
             held.callback(os.close, fd := os.open(directory, os.O_PATH | NO_FOLLOW))
-            return f"/proc/self/fd/{fd}"
+            return str(fd)
 
+        # The options must fit in a page, with 500 lower directories.
+        held.callback(os.close, back := os.open(".", os.O_PATH))
+        held.callback(os.chdir, back)
         options = [f"lowerdir={':'.join(map(by_descriptor, lowers))}", *OPTIONS]
         options += [f"{name}dir={by_descriptor(f'{path}/private/{name}')}" for name in ("upper", "work")]
         # An overlay writes as whoever mounted it. As root, a job could use up the blocks that are
         # reserved for root, and slurmd drains a node whose spool is full.
+        os.chdir("/proc/self/fd")
         syscalls.set_file_owner(account.uid)
         held.callback(syscalls.set_file_owner, os.geteuid())
         syscalls.mount("enroot-lifecycle", root_of(path), "overlay", flags, ",".join(options))

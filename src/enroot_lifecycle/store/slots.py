@@ -14,6 +14,7 @@ from enroot_lifecycle.text import digest
 OF_A_USER, OF_THE_NODE = 4, 16
 # Those that get only idle time may take an hour, so they have slots of their own.
 IDLE = 2
+LAYERS = 32
 
 
 @contextmanager
@@ -35,6 +36,11 @@ def of_user(state: State, uid: int, what: str, deadline: Deadline, idle: bool = 
         state.lock_any(locks.slots(str(uid), OF_A_USER), deadline, waiting_for),
     ):
         yield
+
+
+def for_a_layer(state: State, uid: int, deadline: Deadline) -> Lock:
+    """The job that sends a layer sets the pace, so it takes no slot of the node's."""
+    return state.lock_any(locks.slots(f"{uid} layer", LAYERS), deadline, f"a slot of uid {uid} for a layer")
 
 
 def of_node(state: State, deadline: Deadline, idle: bool = False) -> Lock:

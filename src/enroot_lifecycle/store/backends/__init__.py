@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from enroot_lifecycle.store.backend import Backend
 
 # In the order in which they are tried. The name is also the strategy in the log and the metrics.
-NAMES = ("trusted", "lazy", "store")
+NAMES = ("trusted", "lazy", "store", "layers")
 
 
-def load(name: str) -> type[Backend]:
-    backend: type[Backend] = import_module(f"{__name__}.{name}").BACKEND
+def load(name: str) -> type[Backend[Any]]:
+    backend: type[Backend[Any]] = import_module(f"{__name__}.{name}").BACKEND
     return backend
 
 

@@ -16,7 +16,7 @@ class Lazy(Mounted):
         wanted = self.node.settings.precreate.first_use == "lazy" and self.source.order.name
         if not wanted or Unpacked(self.source).has_entry():
             return None
-        entry = Entry(name=f"lazy{self.source.own_key}")
+        entry = Entry(name=f"lazy{self.own_key}")
         return Image(entries=[entry], description=f"{self.file.shown}, read through FUSE")
 
     def mount_overlay(self, image: Image, path: str) -> None:

@@ -22,7 +22,7 @@ from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.policy.facts import NAME
 from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.store import overlay, slots
-from enroot_lifecycle.store.backend import Backend, Image, Source
+from enroot_lifecycle.store.backend import FileBackend, Image, Source
 from enroot_lifecycle.store.backends.store import Unpacked
 from enroot_lifecycle.store.keys import OPEN_SECONDS
 from enroot_lifecycle.store.layout import TOP, lower_of, root_of
@@ -34,7 +34,7 @@ FIXES = "modes."
 LISTS_OF_A_USER, BYTES_OF_A_LIST = 16, 512 << 10
 
 
-class Mounted(Backend):
+class Mounted(FileBackend):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.soon = source.deadline.within(OPEN_SECONDS)
@@ -56,7 +56,7 @@ class Mounted(Backend):
         try:
             # A named container must not stand on a file that may vanish.
             lasting = self.source.order.lasting or self.source.order.owner == NAME
-            image = self.image() if self.source.shared_key and not lasting else None
+            image = self.image() if self.shared_key and not lasting else None
             if image and self.fixes.obstacle:
                 raise Failure(self.fixes.obstacle)
         except Failure as error:
@@ -83,7 +83,7 @@ class Mounted(Backend):
         if os.path.basename(self.file.path) == FILE:
             children.detach(self._lease, [])
         if self.is_slow():
-            state, key = self.node.state, self.source.shared_key
+            state, key = self.node.state, self.shared_key
             if key not in (used := state.note("mounted").get("keys", ())):
                 state.write_note("mounted", keys=[key, *used][:REMEMBERED])
             elif not slots.is_idly_unpacking(state, self.account.uid):
@@ -95,7 +95,7 @@ class Mounted(Backend):
     def fixes(self) -> modes.Fixes:
         """The list is the user's own work, so it serves nobody else."""
         if "wrong" not in (known := self.saved_fixes()):
-            with self.node.state.lock(locks.image(f"listing{self.source.own_key}"), self.soon):
+            with self.node.state.lock(locks.image(f"listing{self.own_key}"), self.soon):
                 if "wrong" not in (known := self.saved_fixes()):
                     known = as_user(
                         self.account,
@@ -109,7 +109,7 @@ class Mounted(Backend):
         return modes.Fixes(obstacle=known["obstacle"], wrong=known["wrong"])
 
     def _fixes_path(self) -> str:
-        return f"{self.node.state.user_directory(self.account.uid)}/{FIXES}{self.source.own_key}"
+        return f"{self.node.state.user_directory(self.account.uid)}/{FIXES}{self.own_key}"
 
     def saved_fixes(self) -> dict[str, Any]:
         return files.read_json(self._fixes_path())
@@ -150,7 +150,7 @@ class Mounted(Backend):
     def _unpack_idly(self) -> None:
         journal, began, uid, shown = self.node.journal, time.monotonic(), self.account.uid, self.file.shown
         journal.counts = {}
-        order = self.source.order.replace(name="", idle=True, may_unpack=True)
+        order = self.source.order.replace(name="", idle=True, may_unpack=True, cpus=())
         try:
             source = Source(self.node, order, self.file, Deadline(IDLE_SECONDS))
             with Unpacked(source).prepare() as image:

@@ -40,7 +40,7 @@ class Trusted(Mounted):
             return None
         if not self.source.order.name and self.is_slow():
             return None
-        entry = Entry(name=f"trusted{self.source.shared_key}")
+        entry = Entry(name=f"trusted{self.shared_key}")
         return Image(entries=[entry], description=f"the trusted image {self.file.shown}")
 
     def is_slow(self) -> bool:
@@ -48,7 +48,7 @@ class Trusted(Mounted):
 
     def mount_overlay(self, image: Image, path: str) -> None:
         def mount() -> None:
-            loop.mount(self.file, str(self.source.shared_key), path, self.account)
+            loop.mount(self.file, str(self.shared_key), path, self.account)
             self.stack(path)
 
         # No user has a hand in this child, so it may hold a lock that other users' jobs wait for.

@@ -1,0 +1,117 @@
+"""Where a user gets a layer as the registry sends it: straight from there, or by way of a shared cache."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from typing import IO
+
+from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.images.cache import Cache, Lease
+from enroot_lifecycle.images.cache_layout import BLOB
+from enroot_lifecycle.images.layer_list import BadLayer
+from enroot_lifecycle.images.oci import Repository
+from enroot_lifecycle.images.registry import Registry
+from enroot_lifecycle.images.shelf import digest_in
+from enroot_lifecycle.linux import pipes
+from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.linux.removal import clear
+from enroot_lifecycle.stack.reference import Reference
+from enroot_lifecycle.text import is_number
+
+# Reads a stream to its end, and yields how many bytes it has read each time.
+Take = Callable[[IO[bytes]], Iterator[int]]
+
+
+def key_of(digest: str) -> str:
+    return f"{BLOB}-{digest.replace(':', '-')}"
+
+
+class Blobs:
+    def __init__(self, cache: Cache, registry: Registry, reference: Reference, listed_in: str) -> None:
+        """`listed_in` is the path of the image's list in the cache."""
+        self.cache, self.registry, self.reference = cache, registry, reference
+        self._version = digest_in(os.path.basename(os.path.dirname(listed_in))) or reference.version
+        self._counts: dict[str, int] = {}
+        self._called_off = False
+
+    @property
+    def downloaded(self) -> int:
+        return sum(self._counts.values())
+
+    @cached_property
+    def keeps_them(self) -> bool:
+        """On this node's own disk, a copy would only double what the store holds."""
+        return not MountTable().is_local(os.path.realpath(self.cache.directory))
+
+    @property
+    def repository(self) -> Repository:
+        return self.registry.repository(self.reference.replace(version=self._version))
+
+    def connections(self) -> int:
+        return (
+            max(1, int(limit))
+            if is_number(limit := self.repository.settings.get("ENROOT_MAX_CONNECTIONS", ""))
+            else 1
+        )
+
+    def call_off(self) -> None:
+        self._called_off = True
+        self.repository.call_off()
+
+    @contextmanager
+    def opened(self, digest: str) -> Iterator[Callable[[Take], None]]:
+        """Yields what hands the layer's bytes over. With a shared cache, they are in it by then."""
+        shelf, key = self.cache.shelf, key_of(digest)
+        if not (self.keeps_them or os.path.exists(shelf.file(key))):
+            yield partial(self._download, digest)
+            return
+        lease = Lease(holder=os.urandom(8).hex(), seconds=self.registry.deadline.left())
+        try:
+            fill, source = partial(self._fill, digest), f"a layer of {self.reference}"
+            shelf.add(key, fill, source, lease, self.registry.deadline, self._go_on)
+            with open(shelf.file(key), "rb") as file:
+                yield lambda take: _drain(take(file))
+        finally:
+            shelf.release_one(key, lease)
+
+    def forget(self, digest: str) -> None:
+        """The cache's copy may be what is damaged."""
+        with suppress(OSError, Failure):
+            clear(self.cache.shelf.entry(key_of(digest)))
+
+    def _go_on(self, _: str) -> None:
+        if self._called_off:
+            raise Failure("another layer has failed")
+
+    def _download(self, digest: str, take: Take) -> None:
+        def counted(stream: IO[bytes]) -> Iterator[int]:
+            for count in take(stream):
+                self._counts[digest] = self._counts.get(digest, 0) + count
+                yield count
+
+        self.repository.download(digest, counted)
+
+    def _fill(self, digest: str, path: str, beat: Callable[[], None]) -> None:
+        hasher = hashlib.sha256()
+
+        def write(stream: IO[bytes]) -> Iterator[int]:
+            while chunk := stream.read(pipes.BYTES):
+                hasher.update(chunk)
+                beat()
+                yield file.write(chunk)
+
+        with open(path, "wb") as file:
+            self._download(digest, write)
+        if f"sha256:{hasher.hexdigest()}" != digest:
+            raise BadLayer(
+                f"what the registry sent for the layer {digest} has another hash", "push the image again"
+            )
+
+
+def _drain(counts: Iterator[int]) -> None:
+    for _ in counts:
+        pass

@@ -1,0 +1,74 @@
+"""Gets a registry's image to the service as layers, from inside a job."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.images import fetch, layer_list
+from enroot_lifecycle.images.layer_list import BadLayer
+from enroot_lifecycle.job.context import UserContext, leader_of
+from enroot_lifecycle.provision import client
+from enroot_lifecycle.stack import reference
+from enroot_lifecycle.stack.enroot import Denied, PassingFault
+from enroot_lifecycle.state.fallbacks import PROGRESS
+
+T = TypeVar("T")
+
+
+def with_image(context: UserContext, image: str, job: int, use: Callable[[int], T]) -> T:
+    """`use` asks the service for something, with the open list of layers; or file, if a cache has one.
+
+    Raises `client.Unserved` if an import by enroot may do better.
+    """
+    began, leader = time.monotonic(), leader_of(job)
+    try:
+        cached = fetch.get(context.cache, context.registry, image, context.lease(leader), leader, layers=True)
+        log = partial(context.log_fetch, leader, image=image, file=cached.path, began=began)
+        with open(cached.path, "rb") as file:
+            result, summary = _sending(context, image, job, cached.path, lambda: use(file.fileno()), log)
+    except (BadLayer, Denied, PassingFault):
+        raise
+    except (OSError, Failure) as error:
+        raise client.Unserved(explain(error).message) from None
+    how = (
+        "; ".join(filter(None, [summary, cached.warning and f"warning: {cached.warning}"]))
+        if summary
+        else cached.how
+    )
+    context.tell(how := f"{reference.parse(image)}: {how}")
+    log("fetched", how)
+    return result
+
+
+def _sending(
+    context: UserContext,
+    image: str,
+    job: int,
+    path: str,
+    use: Callable[[], T],
+    log: Callable[[str, str], None],
+) -> tuple[T, str]:
+    try:
+        return use(), ""
+    except client.Lacks as lacks:
+        lacking = str(lacks)
+    # A warm step has no need of these.
+    from enroot_lifecycle.images.blobs import Blobs
+    from enroot_lifecycle.provision.upload import ROUNDS, Upload
+
+    def tell(progress: str) -> None:
+        context.registry.on_phase(progress)
+        log(PROGRESS, progress)
+
+    blobs = Blobs(context.cache, context.registry, reference.parse(image), path)
+    upload = Upload(layer_list.at(path), blobs, job, tell)
+    for _ in range(ROUNDS):
+        with fetch.naming(image):
+            upload.send(lacking)
+        try:
+            return use(), upload.summary()
+        except client.Lacks as lacks:
+            lacking = str(lacks)
+    raise client.Unserved("its layers were evicted as fast as they came")
