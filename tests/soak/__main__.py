@@ -28,13 +28,19 @@ class Sweeps:
     def keep_going(self):
         for node, due in self.due.items():
             if node in self.running and self.running[node].poll() is not None:
-                self.site.done[
-                    "sweeps" if self.running.pop(node).returncode == 0 else "unfinished sweeps"
-                ] += 1
+                self._collect(node)
                 self.due[node] = time.time() + SWEEP_PAUSE
             elif node not in self.running and due < time.time():
                 quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
                 self.running[node] = self.site.lab.popen(["enroot-lifecycle", "sweep"], node, **quiet)
+
+    def finish(self):
+        """Until it is waited for, a sweep that has ended is still a process on its node."""
+        for node in list(self.running):
+            self._collect(node)
+
+    def _collect(self, node):
+        self.site.done["sweeps" if self.running.pop(node).wait() == 0 else "unfinished sweeps"] += 1
 
 
 def run_jobs(site, mishaps, total):
@@ -57,6 +63,7 @@ def run_jobs(site, mishaps, total):
         sweeps.keep_going()
         time.sleep(0.4)
     mishaps.repair(everything=True)
+    sweeps.finish()
 
 
 def save_logs(site, mishaps):
