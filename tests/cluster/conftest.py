@@ -2,10 +2,11 @@ from functools import partial
 
 import pytest
 
+from harness.once import copy_of_busybox
 from harness.product import deploy
 from harness.registry import Registry
 from lab.cluster import Lab
-from lab.images import busybox_tree, squash
+from lab.images import busybox_tree
 
 
 @pytest.fixture
@@ -15,7 +16,7 @@ def cluster(product):
         lab.deploy = partial(deploy, lab, product)
         lab.deploy(cleanup={"min_age": "0s"})
         lab.tree = busybox_tree(lab.shared / "tree")
-        lab.image = squash(lab.tree, lab.shared / "image.sqsh")
+        lab.image = copy_of_busybox(lab.shared / "image.sqsh")
         yield lab
         lab.run(["scancel", "--partition=main"])
         lab.wait_idle()

@@ -11,7 +11,7 @@ import pytest
 
 from harness import deepops, packages
 from harness.once import built_once
-from harness.product import CHECKOUT, SYSTEM_PYTHON, install_product, toml
+from harness.product import CHECKOUT, SYSTEM_PYTHON, make_venv, toml
 from lab.cluster import Lab
 
 TOOLS = Path(sys.executable).parent
@@ -38,7 +38,7 @@ def test_the_role_passes_ansible_lint(tmp_path):
 @pytest.fixture
 def tools():
     # The lab hides /tmp and /home, where the checkout and its tools may lie.
-    return built_once("ansible", lambda venv: install_product(venv, "--no-compile", "ansible-core")) / "bin"
+    return built_once("ansible", lambda venv: make_venv(venv, "--no-compile", "ansible-core")) / "bin"
 
 
 @pytest.fixture

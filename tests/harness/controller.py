@@ -6,7 +6,8 @@ from lab.users import ANA
 
 class Controller(Lab):
     def __init__(self):
-        super().__init__(nodes=1)
+        # Where a prolog runs at the allocation, salloc sleeps for three seconds before it looks again.
+        super().__init__(nodes=1, slurm_conf={"PrologFlags": None})
         self.jobs = []
 
     @property

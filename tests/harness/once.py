@@ -6,6 +6,7 @@ import shutil
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from lab.images import busybox_tree, squash
 from lab.workspace import Workspace
 
 VARIABLE = "ENROOT_LIFECYCLE_TEST_BUILDS"
@@ -32,3 +33,9 @@ def built_once(name, build):
             build(directory)
             done.touch()
     return directory
+
+
+def copy_of_busybox(image):
+    """The image of an unchanged `busybox_tree`."""
+    built = built_once("busybox", lambda top: squash(busybox_tree(top / "tree"), top / "image.sqsh"))
+    return Path(shutil.copy(built / "image.sqsh", image))

@@ -22,10 +22,14 @@ _RENDERED = {}
 
 
 def install_product(venv, *more):
+    make_venv(venv, CHECKOUT, *more)
+
+
+def make_venv(venv, *wanted):
     subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
     result = subprocess.run(
-        [*pip, "install", "--quiet", "--disable-pip-version-check", CHECKOUT, *more],
+        [*pip, "install", "--quiet", "--disable-pip-version-check", *wanted],
         capture_output=True,
         text=True,
         umask=0o022,

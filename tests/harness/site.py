@@ -174,12 +174,13 @@ class Site:
         self._reboots += 1
 
     def lose_mounts(self):
+        known = self.mounts()
         while ours := [
             m.point
             for m in MountTable().visible.values()
             if m.source.startswith("enroot-lifecycle")
             or m.point.startswith(f"{layout.RUN}/")
-            or m.point in self.mounts()
+            or m.point in known
         ]:
             linux.detach(ours[-1])
         for directory in (layout.MOUNTS, layout.BINDS, f"{layout.RUN}/checked"):
