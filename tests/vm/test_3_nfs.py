@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab.users import ANA, BEN, CY
+from lab.users import ANA, BEN, CY, ROOT
 from vm import registry
 from vm.guest import ROOT_TYPE, STORE
 from vm.site_files import IMAGE
@@ -84,3 +84,22 @@ def test_the_sites_cache_is_filled_by_its_owner_and_missed_by_no_local_image(gue
                     assert (
                         made["reason"].startswith(f"overlay on {IMAGE}") and "timed out" not in made["reason"]
                     )
+
+
+def test_reports_and_requests_need_no_root_there_and_a_lost_server_stops_no_sweep(guest):
+    top, container = "/site/fast", f"/var/lib/enroot/user-{ANA.uid}/pyxis_dev"
+    refused = guest.run(f"enroot-lifecycle init --shared {top}", check=False)
+    assert refused.returncode == 1 and "--shared-owner" in refused.stderr
+    guest.run(f"install -d -o {CY.name} /srv{top}")
+    guest.run(f"enroot-lifecycle init --shared {top} --shared-owner {CY.name}")
+    guest.configure(paths={"reports": f"{top}/reports"}, cleanup={"min_age": "0s", "idle_after": "0s"})
+    with guest.job() as job:
+        job.out(f"mkdir {container} {container}-other")
+    guest.run(f"enroot-lifecycle keep dev --nodes {guest.out('sinfo -ho %N')}", ANA)
+    with guest.without_file_server():
+        assert "timed out" in guest.run("timeout 100 enroot-lifecycle sweep", check=False).stderr
+    guest.run(f"test -d {container}-other; ls {top}; enroot-lifecycle sweep; test ! -e {container}-other")
+    assert guest.out(f"cd /srv{top}/reports; stat -c '%U %a' 0 {ANA.uid}") == f"nobody 700\n{ANA.name} 700"
+    for user, sees in ((ROOT, True), (ANA, True), (BEN, False)):
+        assert ("its owner keeps it" in guest.out("enroot-lifecycle status --reports", user)) == sees
+    guest.run(f"rm -r {container}")

@@ -50,7 +50,7 @@ def honour(node: Node, name: str, owners: Sequence[Account], deadline: Deadline)
 def _outage(directory: str, deadline: Deadline) -> Failure | None:
     """A server that hangs costs one wait, and not one for each user."""
     try:
-        in_child(partial(reports.enter_own_part, directory), deadline.within(SECONDS), f"opening {directory}")
+        in_child(partial(reports.ping, directory), deadline.within(SECONDS), f"opening {directory}")
     except Failure as error:
         # Under Kerberos, users may get in where root does not.
         return error if isinstance(error, TimedOut) else None

@@ -35,6 +35,12 @@ def encode(**content: Any) -> bytes:
     return json.dumps({"format": FORMAT, "time": round(time.time(), 3), **content}).encode() + b"\n"
 
 
+def ping(reports: str) -> None:
+    """No cache answers this in the server's place."""
+    with open_directory(reports) as top:
+        os.statvfs(top.fd)
+
+
 def enter_own_part(reports: str, create: bool = False) -> bool:
     """Make it the working directory. False if there is none."""
     try:
@@ -67,12 +73,12 @@ def _owner_of_our_files(top: int) -> int:
         return os.geteuid()
     name = f"{files.TEMPORARY}{os.urandom(8).hex()}"
     try:
-        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=top)
+        # Not a file: over NFS, a squashed root cannot open one that it makes in a sticky directory.
+        os.mkdir(name, 0o700, dir_fd=top)
     except OSError:
         return 0
-    owner = os.fstat(fd).st_uid
-    os.close(fd)
-    os.unlink(name, dir_fd=top)
+    owner = os.lstat(name, dir_fd=top).st_uid
+    os.rmdir(name, dir_fd=top)
     return owner
 
 
