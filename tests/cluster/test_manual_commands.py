@@ -56,7 +56,18 @@ def site():
             clone / "wheels",
         ]
         subprocess.run(
-            [sys.executable, "-m", "pip", *download, "hatchling", "click", "Jinja2", "psutil", "tomli"],
+            [
+                sys.executable,
+                "-m",
+                "pip",
+                *download,
+                "hatchling",
+                "click",
+                "ClusterShell",
+                "Jinja2",
+                "psutil",
+                "tomli",
+            ],
             check=True,
         )
         squash(busybox_tree(clone / "tree"), lab.shared / "image.sqsh")

@@ -94,8 +94,9 @@ def _use(entries: Sequence[Entry], by_inodes: bool) -> Json:
     del users[""]
     return {
         "unit": "inodes" if by_inodes else "bytes",
-        "by_user": dict(users.most_common()),
-        "by_kind": dict(kinds.most_common()),
-        "by_holder": dict(holders.most_common()),
-        "largest": largest,
+        "by_user": [{"name": name, "amount": count} for name, count in users.most_common()],
+        "by_kind": [{"name": name, "amount": count} for name, count in kinds.most_common()],
+        "by_holder": [
+            {"name": name, "amount": count, "largest": largest[name]} for name, count in holders.most_common()
+        ],
     }

@@ -3,7 +3,7 @@
 import os
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from enroot_lifecycle import text
 from enroot_lifecycle.cleanup.status_json import Json
@@ -57,14 +57,15 @@ def version(found: Json) -> str:
 def full_disk(disk: Json, node: str = "") -> Iterator[str]:
     """Who and what fills it, what a sweep can free, and what holds the rest. `node` is for another host's."""
     use = disk["use"]
-    unit, holders = use["unit"], dict(use["by_holder"])
+    unit, holders = use["unit"], {each["name"]: each["amount"] for each in use["by_holder"]}
+    largest = {each["name"]: each["largest"] for each in use["by_holder"]}
     used, free = disk[f"used_{unit}"], disk[f"free_{unit}"]
 
     def amount(count: int) -> str:
         return text.size(count) if unit == "bytes" else f"{count:,} inodes"
 
-    def listed(amounts: Mapping[str, int]) -> str:
-        pairs = list(amounts.items())
+    def listed(sums: list[Json]) -> str:
+        pairs = [(each["name"], each["amount"]) for each in sums]
         if len(pairs) > MAX_USERS:
             rest = pairs[MAX_USERS - 1 :]
             pairs[MAX_USERS - 1 :] = [(f"{len(rest)} others", sum(count for _, count in rest))]
@@ -83,7 +84,7 @@ def full_disk(disk: Json, node: str = "") -> Iterator[str]:
     for holder, count in holders.items():
         meaning, remedy = HOLDERS.get(holder, (holder, ""))
         if count:
-            yield f"  {amount(count)} stays: {meaning}{_remedy(remedy, use['largest'][holder], sweep)}"
+            yield f"  {amount(count)} stays: {meaning}{_remedy(remedy, largest[holder], sweep)}"
     what = "is not yours, or is written to your overlays" if os.geteuid() else "is not enroot's"
     du = ["du", "-x", "-d2", "-h" if unit == "bytes" else "--inodes", disk["mount"]]
     yield f"  {amount(rest)} {what}; `{shlex.join(du)}` shows it"
