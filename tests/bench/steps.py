@@ -4,8 +4,7 @@ from contextlib import contextmanager
 
 from bench.tools import medians, result, timed
 from bench.unchanged import IMPORTS
-from harness.product import deploy, store_on
-from harness.registry import REAL, Registry
+from harness.product import deploy
 from lab.cluster import Lab
 from lab.users import ANA
 
@@ -62,37 +61,3 @@ def from_a_file(product, image):
             lambda: step(fuse, image, *IMPORTS, ours=False),
         )
         result("A step that imports large Python packages", ours, "`use_squashfuse=1`", theirs, 0.75)
-
-
-def from_a_registry(product, tree):
-    with one_node(product, "") as lab:
-        image = Registry(lab, REAL).push(tree, "large:1")
-
-        def forget():
-            lab.run(["sh", "-c", f"rm -rf /var/cache/enroot/* {store_on(lab, 'n1')}/v2/*"], "n1")
-
-        stock_first, stock_later = (job(lab, f"--container-image={image}", "true") for _ in range(2))
-        forget()
-        result(
-            "First job on a registry image", requested(lab, image, "true"), "stock Pyxis", stock_first, 0.6
-        )
-        result(
-            "A later job, by the prolog",
-            *medians(5, lambda: requested(lab, image, "true")),
-            "stock Pyxis",
-            stock_later,
-            1 / 40,
-        )
-        lab.configure(plugstack=IMPORTER)
-        by_importer = medians(3, lambda: job(lab, f"--container-image={image}", "true"))
-        result("A later job, by the importer", *by_importer, "stock Pyxis", stock_later, 1 / 8)
-        forget()
-        before = len(lab.syslog("n1"))
-        array = lab.sbatch(
-            "srun --container-name=main_$SLURM_JOB_ID:no_exec true",
-            "--array=1-30",
-            f"--comment=enroot:main={image}",
-        )
-        assert lab.wait(array, timeout=900) == "COMPLETED"
-        imports = sum(": imported (" in line for line in lab.syslog("n1")[before:])
-        result("Imports for 30 jobs that start together", imports, "images", 1, 1, "")

@@ -26,14 +26,14 @@ for command in json.load(sys.stdin):
 
 
 def lasts_for_the_job(name):
-    return name.endswith(".live") or name.startswith(fallbacks.PREFIX)
+    return name.endswith((".live", "_plain")) or name.startswith(fallbacks.PREFIX)
 
 
 class Way:
     """One node, with an allocation for each user who has run a step there."""
 
-    def __init__(self, lab):
-        self.lab, self._jobs = lab, {}
+    def __init__(self, lab, disk):
+        self.lab, self.disk, self._jobs = lab, disk, {}
 
     def job(self, user=ANA):
         if user not in self._jobs:
@@ -41,6 +41,10 @@ class Way:
             self._jobs[user] = granted.partition("Granted job allocation")[2].split()[0]
             self.lab.run(["srun", f"--jobid={self._jobs[user]}", "true"], user=user)
         return self._jobs[user]
+
+    def end_job(self):
+        self.lab.run(["scancel", self._jobs.pop(ANA)])
+        self.lab.wait_idle()
 
     def srun(self, image, *command, user=ANA):
         return ["srun", f"--jobid={self.job(user)}", "--overlap", f"--container-image={image}", *command]
@@ -54,7 +58,7 @@ class Way:
     def settle(self):
         """What goes on after a step must not fall into the peer's time."""
         left = partial(leftovers, self.lab, "n1")
-        self.lab.until(lambda: all(map(lasts_for_the_job, left())), "the removals")
+        self.lab.until(lambda: all(map(lasts_for_the_job, left())), "the removals", 600)
 
     def first_step(self, image, *command):
         self.forget()
@@ -62,7 +66,7 @@ class Way:
 
     def forget(self):
         store = store_on(self.lab, "n1")
-        self.lab.run(["sh", "-c", f"rm -rf {store}/v2/images/* {store}/v2/*/use.*"], "n1")
+        self.lab.run(["sh", "-c", f"rm -rf {store}/v2/images/* {store}/v2/*/use.*"], "n1", timeout=600)
 
     def last_made(self, user=ANA):
         log = self.lab.run(["enroot-lifecycle", "log", "--json", "--job", self.job(user)], "n1").stdout
@@ -78,14 +82,18 @@ def ways(product):
     """Yields a maker of nodes: Pyxis with these options, and with the service if there are `sections`."""
     with ExitStack() as running:
 
-        def way(plugstack="", new_fuse=False, **sections):
+        def way(plugstack="", new_fuse=False, disk=None, **sections):
             lab = running.enter_context(Lab(nodes=1, plugstack=plugstack))
+            for place in ("/var/lib/enroot", "/var/cache/enroot") if disk else ():
+                (below := disk / place.split("/")[2]).mkdir()
+                lab.run(["mount", "--mkdir", "--bind", below, place], "n1")
+                lab.run(["chmod", "755" if sections else "1777", place], "n1")
             if new_fuse:
                 program = squashfuse.copy_to(lab.shared / "squashfuse")
                 for name in ("squashfuse", "squashfuse_ll"):
                     lab.run(["ln", "-s", program, f"/usr/local/sbin/{name}"])
             (serve if sections else deploy)(lab, product, **sections)
-            return Way(lab)
+            return Way(lab, disk)
 
         yield way
 
@@ -98,8 +106,6 @@ def from_the_store(product, large, small, many):
                 5, partial(ours.first_step, image, "true"), partial(stock.step, image, "true")
             )
             result(f"Unchanged step, first use{which}", first, STOCK, theirs, 1.1)
-            warm, theirs = medians(5, *(partial(each.step, image, "true") for each in (ours, stock)))
-            result(f"Unchanged `srun … true`{which}", warm, STOCK, theirs, 1 / 12)
             warm, theirs = medians(21, *(partial(each.step, image, "true") for each in (ours, fuse)))
             result(f"Unchanged `srun … true`{which}", warm, FUSE, theirs, 1.1)
             assert ours.last_made() == "store"

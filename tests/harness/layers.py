@@ -60,6 +60,7 @@ class LocalRegistry:
         """Several can serve one `storage`, such as one to push to and one that asks for a login."""
         self.port, self.storage = free_port(), storage or site.root / "registry"
         self.host, self.log = f"127.0.0.1:{self.port}", site.root / f"registry-{self.port}.log"
+        self._pushed = {}
         config = {
             "version": "0.1",
             "log": {"level": "error"},
@@ -100,9 +101,9 @@ class LocalRegistry:
 
     def push(self, name, *archives, packing=("gzip",), diff_ids=None, config=None, in_a_list=False):
         """The lowest layer comes first. Returns the image as Pyxis hands it to enroot."""
-        repository, blobs = name.partition(":")[0], {}
+        repository, blobs = name.partition(":")[0], self._pushed.setdefault(name.partition(":")[0], {})
         kinds = [packing[number % len(packing)] for number in range(len(archives))]
-        for archive, kind in dict.fromkeys(zip(archives, kinds, strict=True)):
+        for archive, kind in set(zip(archives, kinds, strict=True)) - set(blobs):
             blobs[archive, kind] = self.blob(
                 repository, f"{LAYER}+{kind}".rstrip("+"), PACKERS[kind](archive)
             )

@@ -271,7 +271,7 @@ def test_an_import_packs_an_image_larger_than_the_limit(site):
     (tree := site.root / "tree").mkdir()
     (tree / "big").write_bytes(b"x" * (600 << 20))
     (enroot := site.bin / "enroot").write_text(
-        "#!/bin/bash\nENROOT_TEMP_PATH=/run/lock\n"
+        "#!/bin/bash\nexport ENROOT_TEMP_PATH=/run/lock\n"
         f'[ $1 = version ] && echo 3.5 || mksquashfs {tree} "$3" -processors 2 $ENROOT_SQUASH_OPTIONS\n'
     )
     enroot.chmod(0o755)
@@ -282,7 +282,7 @@ def test_an_import_packs_an_image_larger_than_the_limit(site):
     )
     site.prolog(7)
     ana = Account(uid=ANA.uid, gid=ANA.gid)
-    with leased_for(ana, site.settings, "localhost#app:1", None, Deadline(60)) as cached:
+    with leased_for(ana, site.settings, f"localhost#app@sha256:{64 * '0'}", None, Deadline(60)) as cached:
         assert "big" in run("unsquashfs", "-ls", cached.path).stdout
 
 

@@ -91,7 +91,9 @@ def test_no_user_can_reach_or_stop_the_unpacking(site, image):
 
 @pytest.mark.parametrize("strategy", ["overlay", "extract"])
 @pytest.mark.parametrize("change", ["rename", "mode"])
-def test_a_job_gets_the_image_that_was_opened(site, image, rootfs, strategy, change):
+def test_a_job_gets_the_image_that_was_opened_unless_it_is_closed_to_its_user(
+    site, image, rootfs, strategy, change
+):
     site.configure(precreate={"strategy": strategy})
     prolog = site.trace("prolog", 1, comment=f"enroot:main={image}").run_to("Popen", "-dest")
     if change == "mode":
@@ -101,7 +103,10 @@ def test_a_job_gets_the_image_that_was_opened(site, image, rootfs, strategy, cha
         (tree / "etc/release").write_text("two\n")
         squash(tree, site.images / "new").rename(image)
     prolog.finish()
-    assert (release_of(site, 1), site.names()) == ("one\n", ["pyxis_main_1"])
+    if change == "mode":
+        assert (site.names(), "Permission denied" in site.reasons("refused")) == ([], True)
+    else:
+        assert (release_of(site, 1), site.names()) == ("one\n", ["pyxis_main_1"])
 
 
 @pytest.mark.parametrize("damage", ["emptied", "unreadable"])
@@ -176,9 +181,7 @@ def test_of_three_first_uses_with_room_for_two_two_succeed(site, strategy):
     )
     requests = [f"enroot:main={random_image(site, name, 10)}" for name in "abc"]
     # The first has written all its files, and the second none, so it holds no room.
-    first = (
-        site.trace("prolog", 1, ANA, requests[0]).run_to("Popen", "-dest").run_to("os.remove", "copy.sqsh")
-    )
+    first = site.trace("prolog", 1, ANA, requests[0]).run_to("Popen", "-dest").run_to("rename")
     second = site.trace("prolog", 2, BEN, requests[1]).run_to("Popen", "-dest")
     site.prolog(3, CY, requests[2])
     first.finish()

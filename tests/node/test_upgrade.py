@@ -75,7 +75,7 @@ def test_a_job_runs_through_an_upgrade_and_is_cleaned_up(site, slurm, old, comme
     old.upgrade()
     hooks = old if rendered_by == "the release" else site
 
-    assert site.sweep()["removed"] == [] and entries(site, 1) == [entry]
+    assert site.sweep()["removed"] == [] and [each.name for each in entries(site, 2)] == [entry.name]
     for user in (BEN, ANA):
         hooks.prolog(job := slurm.allocate(user), user, comment)
         assert os.readlink(container(site, job, user)).startswith(MOUNTS)

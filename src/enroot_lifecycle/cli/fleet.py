@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from enroot_lifecycle.cleanup import savings as ledgers
-from enroot_lifecycle.cli import common, savings
+from enroot_lifecycle.cli import common, evict, savings
 from enroot_lifecycle.cli.sweep_report import report_lines
 from enroot_lifecycle.config import values
 from enroot_lifecycle.fleet import answers, doctor, log, reported, ssh, status
@@ -123,6 +123,13 @@ def _sweep(question: Question) -> int:
     return _finish(found)
 
 
+def _evict(question: Question) -> int:
+    if question.options["as_json"]:
+        return _finish(question.print_json(SWEEP_SECONDS))
+    _say(folded(contents(found := question.ask(lambda outcome: list(evict.lines(outcome)), SWEEP_SECONDS))))
+    return _finish(found)
+
+
 def _doctor(question: Question) -> int:
     options = question.options
     seconds = CONNECTING_SECONDS + options["timeout"] + (SMOKE_SECONDS if options["submit"] else 0)
@@ -141,4 +148,11 @@ def _doctor(question: Question) -> int:
     return doctor.exit_code(reports)
 
 
-COMMANDS = {"status": _status, "log": _log, "sweep": _sweep, "doctor": _doctor, "savings": _savings}
+COMMANDS = {
+    "status": _status,
+    "log": _log,
+    "sweep": _sweep,
+    "doctor": _doctor,
+    "savings": _savings,
+    "evict": _evict,
+}

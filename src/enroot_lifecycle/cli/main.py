@@ -13,7 +13,7 @@ from enroot_lifecycle.job import reply
 
 # Each is a function in its module, which is imported only when it is needed.
 COMMANDS = {
-    **{name: name for name in ("doctor", "init", "install", "lint", "render", "serve", "uninstall")},
+    **{name: name for name in ("doctor", "evict", "init", "install", "lint", "render", "serve", "uninstall")},
     **{name: name for name in ("images", "keep", "log", "once", "srun", "stage", "status", "sweep", "warm")},
     "savings": "savings",
     **dict.fromkeys(["ensure", "pull", "release"], "containers"),

@@ -95,8 +95,11 @@ def chosen_nodes(nodes: Sequence[str], partition: str | None, as_hosts: bool) ->
 
 
 def _for_the_nodes(options: dict[str, Any]) -> list[str]:
-    """The options that were typed."""
-    context, arguments = click.get_current_context(), []
+    """The arguments, none of which starts with a dash, and the options that were typed."""
+    context = click.get_current_context()
+    arguments = [
+        options[str(each.name)] for each in context.command.params if isinstance(each, click.Argument)
+    ]
     for option in context.command.params:
         flag = option.opts[0]
         typed = (

@@ -19,6 +19,7 @@ FIELDS = {
     "layer": ("job", "diff_id", "kind", "reference"),
     "remove": ("job", "name", "target"),
     "discard": ("job", "container"),
+    "evict": ("target",),
     "tend": ("job", "container"),
     "wait": ("job",),
     "prepare": ("job", "uid"),
@@ -35,7 +36,7 @@ class Request(Value):
     reference: str = ""  # what the image was imported from
     diff_id: str = ""
     kind: str = ""  # of a layer's entry: "shared", or the user's "own"
-    target: str = ""  # where the link that was removed led
+    target: str = ""  # where the link that was removed led, or the image to evict
     container: str = ""  # as its owner named it; only ever compared with what is there
 
 

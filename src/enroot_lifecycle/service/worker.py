@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import select
 import signal
@@ -35,7 +36,7 @@ from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks, outcomes, records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store import cover, layers, waiting
+from enroot_lifecycle.store import cover, evict, layers, waiting
 from enroot_lifecycle.store.backend import ImageSource, Lacking, Order
 from enroot_lifecycle.store.keys import OPEN_SECONDS
 
@@ -263,6 +264,10 @@ class Worker:
             )
         except Failure as error:
             self._finish("bad input" if isinstance(error, BadInput) else "failed", error.message, error.hint)
+
+    def _evict(self, request: Request) -> None:
+        deadline = Deadline(self.node.settings.precreate.timeout)
+        self._finish(json.dumps(evict.evict(self.node, self.caller.uid, request.target, deadline)))
 
     def _wait(self, request: Request) -> None:
         """If whoever was making the job's containers has been killed, this takes over."""

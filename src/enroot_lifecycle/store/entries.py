@@ -28,6 +28,11 @@ def tree_of(entry: str) -> str:
     return f"{entry}/private/tree"
 
 
+def layer_of(image: str) -> str:
+    """The source of a layer's entry."""
+    return f"a layer of {image}"
+
+
 def trees_of(store: Store, name: str) -> list[str]:
     """What an overlay on the entry stands on, the top one first."""
     return [tree_of(store.entry(each)) for each in store.layers_of(name) or [name]]

@@ -63,7 +63,7 @@ class Upload:
             diff_id,
             deadline,
         )
-        self.key, self.what = key_of(diff_id, account if own else None), f"a layer of {image}"
+        self.key, self.what = key_of(diff_id, account if own else None), entries.layer_of(image)
         self.maker = in_private(account, deadline) if own else BUILDER
 
     def receive(self, stream: int, ask_for_it: Callable[[], None]) -> None:

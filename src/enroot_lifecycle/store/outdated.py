@@ -32,7 +32,7 @@ def mark_forerunners(store: Store, file: ImageFile, account: Account, deadline: 
         meta = files.read_json(f"{entry}/meta.json")
         # A rename changes only the last part, which is the ctime.
         renamed = (version := meta.get("version", "")).rpartition(":")[0] == file.version.rpartition(":")[0]
-        return version != file.version and (renamed or meta.get("source") == file.path)
+        return version not in ("", file.version) and (renamed or meta.get("source") == file.path)
 
     found = list(filter(is_forerunner, map(store.entry, store.entry_names())))
     with suppress(TimedOut):

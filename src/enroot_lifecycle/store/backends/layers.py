@@ -60,7 +60,7 @@ class Layers(Backend[LayerList]):
         )
         for entry in had.values():
             # So that they do not go with an earlier image while the others come.
-            entries.note_use(store, uid, entry, f"a layer of {self.file.shown}")
+            entries.note_use(store, uid, entry, entries.layer_of(self.file.shown))
         raise Lacking.these(lacking, own=bool(owner))
 
     def _owner(self) -> Account | None:
