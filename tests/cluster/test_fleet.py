@@ -77,10 +77,24 @@ def test_one_status_tells_who_differs_who_is_filling_up_and_who_holds_an_image(l
         ("disk", "/var/lib/enroot 80-89% full", "n3"),
         ("image", str(lab.image), "n[1-2] (2)"),
     ]
+    assert re.search(
+        rf"^after job {lab.job} +ana +pyxis_main_{lab.job} +n\[1-2\] .* now ", result.stdout, re.M
+    )
+    assert (
+        "\n/var/lib/enroot on n3 is 83% full: " in result.stdout
+        and "8.3 MiB is not enroot's" in result.stdout
+    )
     last = result.stdout.splitlines()[-1]
     assert re.fullmatch(
         r"3 of 3 nodes answered, containers 2, images 2, .*, fullest disk 83% on n3, enforce .*", last
     )
+
+
+def test_savings_adds_up_the_nodes_that_answer(lab):
+    result = lab.fleet("savings", "--since=1d", "--json", "--nodes=n[1-3],down1")
+    steps = {node: each["answer"] and each["answer"]["steps"] for node, each in by_node(result).items()}
+    assert (result.returncode, json.loads(result.stdout)["steps"]) == (1, 2)
+    assert steps == {"n1": 1, "n2": 1, "n3": 0, "down1": None}
 
 
 def test_nodes_that_do_not_answer_are_named_and_the_others_still_count(lab):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from enroot_lifecycle.config.settings import WRAPPER
-from enroot_lifecycle.doctor import node, service
+from enroot_lifecycle.doctor import hooks, node, service
 from enroot_lifecycle.doctor.examine import judge
 from enroot_lifecycle.doctor.facts import gather
 from enroot_lifecycle.doctor.problems import PROBLEMS
@@ -408,6 +409,15 @@ def test_a_service_of_another_release(image, monkeypatch):
     monkeypatch.setattr(service.client, "ping", lambda: "0.0.0")
     [finding] = service.service_answers(live(image, "ext4", "/raid"))
     assert finding.id == "service-out-of-date" and "the service is 0.0.0" in finding.message
+
+
+def test_hooks_of_another_release(image, tmp_path):
+    (older := tmp_path / "enroot_lifecycle-0.0.1.dist-info").mkdir()
+    (older / "METADATA").write_text("Name: enroot-lifecycle\nVersion: 0.0.1\n")
+    image.write(sys.executable, "#!/bin/sh\n")
+    image.write(PROLOG, f"#!/bin/sh\npython={sys.executable}\npackages={tmp_path}\n")
+    found = [each for each in hooks.hooks_package(live(image, "ext4", "/raid")) if each.file == PROLOG]
+    assert [(each.id, each.message[:14]) for each in found] == [("hook-out-of-date", "it runs 0.0.1,")]
 
 
 def test_the_manual_lists_every_finding_as_the_program_has_it():
