@@ -17,7 +17,7 @@ MOUNTS = ",".join(f"{path}:{path}:ro" for path in ("/usr", "/lib", "/lib64") if 
 TOOLS = """
 export PATH=/usr/sbin:/usr/bin:/bin PYTHONUSERBASE=$1/opt/python PIP_BREAK_SYSTEM_PACKAGES=1
 /usr/bin/dpkg --force-not-root --log=/dev/null --root=$1/opt/debian --install $2/tool.deb >/dev/null
-python3 $(echo /usr/share/python-wheels/pip-*.whl)/pip install -q --user --no-index --no-cache-dir \\
+python3 $2/../pip/pip install -q --user --no-index --no-cache-dir \\
     --no-compile --root-user-action=ignore $2/tool-*.whl
 """
 SCRIPT = f"""
@@ -58,6 +58,8 @@ def test_upgrading_and_saving_over_the_image_give_the_same_in_every_way(cluster,
     (lab.shared / "tools").write_text(TOOLS)
     for directory in ("opt/closed", "opt/debian/var/lib/dpkg"):
         (tree / directory).mkdir(parents=True)
+    # Out of its wheel, pip is compiled only at its first run.
+    shutil.unpack_archive(*Path("/usr/share/python-wheels").glob("pip-*.whl"), lab.shared / "pip", "zip")
     package(lab, "2")
     lab.run(["sh", "-e", "tools", tree, package(lab, "1")])
     (tree / "opt/closed/secret").touch(0)
