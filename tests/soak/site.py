@@ -1,5 +1,6 @@
 """The soak's cluster, and the jobs that its users submit."""
 
+import re
 import shlex
 import shutil
 from collections import Counter
@@ -10,8 +11,7 @@ from lab import installed
 from lab.images import busybox_tree, squash
 from lab.users import USERS
 
-# A requeued job waits for its credential to expire. If it is hurried on, slurmd may run no prolog for it.
-SLURM_CONF = {"AuthInfo": "cred_expire=15", "MessageTimeout": 10}
+SLURM_CONF = {"AuthInfo": "cred_expire=15", "MessageTimeout": 10, "DebugFlags": "NO_CONF_HASH"}
 # One node has our records on the disk that fills. Neither has slurmd's spool there.
 DISKS = {"n1": "/var/lib", "n2": "/var/lib/enroot"}
 # The functions of job.bash, with their shares of the jobs.
@@ -29,12 +29,26 @@ STORIES = {
 MOUNT_POINTS = ("hosts", "hostname", "resolv.conf", "machine-id", "localtime")
 
 
+def hold_requeued_jobs_longer(lab):
+    """The controller holds one until a second after its credential expires, but slurmd 22.05 may take two to
+    forget that. It then runs no prolog, waits for one in vain, and drains the node, without our hooks too.
+    """
+    conf = lab.path(None, "/etc/slurm/slurm.conf")
+    text = conf.read_text()
+    lab.stop_controller()
+    conf.write_text(re.sub(r"(?<=cred_expire=)\d+", lambda seconds: str(int(seconds[0]) + 4), text))
+    lab.start_controller()
+    conf.write_text(text)
+    lab.wait_idle()
+
+
 class Site:
     def __init__(self, lab, product, scope, chance):
         self.lab, self.product, self.scope, self.chance = lab, product, scope, chance
         self.jobs, self.done = [], Counter()
         # Loop devices are the whole machine's, and this name tells ours.
         self.trusted = f"/opt/{lab.shared.parent.name}/image.sqsh"
+        hold_requeued_jobs_longer(lab)
         for node in lab.nodes:
             lab.add_disk(node, DISKS[node], "512M")
             self.make_directories(node)
