@@ -5,7 +5,7 @@ DIST ?= dist
 # More than the cores, since a test in the lab spends much of its time waiting for Slurm.
 WORKERS ?= $(shell n=$$(nproc); echo $$((n < 4 ? 3 * n : 12)))
 BIN := $(VENV)/bin
-PACKAGES := acl bindfs busybox-static cron docker-registry e2fsprogs iproute2 man-db munge procps python3-venv \
+PACKAGES := acl bindfs busybox-static cron docker-registry e2fsprogs iproute2 isal man-db munge procps python3-venv \
 	openssh-server prometheus rpm shellcheck skopeo slurm-client slurmctld slurmd squashfs-tools systemd xfsprogs
 
 .PHONY: test test-vm lint demo bench soak packages setup

@@ -43,7 +43,6 @@ def made(lab, image, script="true", user=ANA):
     return event
 
 
-@pytest.mark.pyxis("digest")
 @pytest.mark.parametrize(
     ("compression", "said", "strategy"),
     [("gzip", "a trusted image, which needs no unpacking", "trusted"), ("lzma", "unpacked", "store")],
@@ -59,8 +58,16 @@ def test_stage_unpacks_what_the_kernel_cannot_mount_from_the_sites_cache(lab, co
 
 def test_what_one_member_stages_serves_the_team(lab):
     lab.deploy(images={"cache": f"{lab.shared}/team-$(id -g)"}, precreate=LAZY)
-    assert made(lab, image := push(lab, "team"), user=BEN)["strategy"] == "lazy"
+    assert command(lab, "stage", image := push(lab, "team"), "-N2", user=ANA) == "n[1-2]: ready: unpacked"
     downloads = lab.registry.requests("blobs")
+    assert (made(lab, image, user=BEN)["strategy"], lab.registry.requests("blobs")) == ("layers", downloads)
+
+
+def test_an_image_that_the_team_has_as_a_file_is_staged_as_that(lab):
+    lab.deploy(images={"cache": f"{lab.shared}/team-$(id -g)"}, precreate=LAZY)
+    command(lab, "pull", image := push(lab, "file"), user=BEN)
+    downloads = lab.registry.requests("blobs")
+    assert made(lab, image, user=BEN)["strategy"] == "lazy"
     assert command(lab, "stage", image, "-N2", user=ANA) == "n[1-2]: ready: unpacked"
     assert (made(lab, image, user=BEN)["strategy"], lab.registry.requests("blobs")) == ("store", downloads)
 

@@ -34,7 +34,6 @@ def identity(path):
     return path.stat().st_ino, path.stat().st_ctime_ns
 
 
-@pytest.mark.pyxis("digest")
 def test_of_many_pulls_one_imports_and_the_file_follows_the_tag(lab, registry):
     image = lab.push("one")
     with ThreadPoolExecutor() as pool:
@@ -69,7 +68,6 @@ def test_of_many_pulls_one_imports_and_the_file_follows_the_tag(lab, registry):
     assert lab.file.read_bytes().endswith(stamp) and output_file.origin_of(str(lab.file))
 
 
-@pytest.mark.pyxis("digest")
 def test_a_pull_that_fails_or_is_killed_leaves_the_old_file(lab, registry):
     image = lab.push("one")
     lab.run(["sh", "-c", "echo old >out/app.sqsh; mkfifo pipe; ln -s out/app.sqsh link"], user=ANA)
@@ -105,13 +103,13 @@ def test_a_pull_that_fails_or_is_killed_leaves_the_old_file(lab, registry):
     ]
 
 
-def test_with_no_digest_to_be_had_the_file_serves_until_a_refresh(lab, registry):
+def test_the_file_follows_the_tag_of_a_registry_that_tells_no_digest(lab, registry):
     registry.fail("no digest")
     lab.pull(image := lab.push("one"))
     first = identity(lab.file)
-    lab.pull(lab.push("two"), node="n2")
+    lab.pull(image, node="n2")
     assert identity(lab.file) == first
-    lab.pull(image, "--refresh")
+    lab.pull(lab.push("two"))
     assert lab.run(SHOW, user=ANA).stdout == "two\n"
 
 

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.pyxis
 
 CACHE = "/var/cache/enroot/user-1500/enroot-lifecycle-1500/v1"
 TOKEN = base64.b64encode(b"ana:s3cret").decode()
+IMPORTER = "/usr/libexec/enroot-lifecycle/importer"
 SHOW = "srun --container-name=main_$SLURM_JOB_ID:no_exec cat /etc/release"
 REQUESTED = 'grep one "/var/lib/enroot/user-$(id -u)/pyxis_main_$SLURM_JOB_ID/etc/release"'
 
@@ -65,19 +66,14 @@ def test_an_image_is_imported_once_and_a_moved_tag_gives_the_new_one(cluster, pu
     inspect = ["skopeo", "inspect", "--tls-verify=false", "--format={{.Digest}}", f"docker://{REAL}/team/app"]
     digest = cluster.run(inspect).stdout.strip()
     push("two")
-    if not features.has("digest"):
-        assert output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={image}") == "one\n"
-        cluster.run(["enroot-lifecycle", "pull", "--refresh", image], "n1", ANA)
     pinned = image.replace(":latest", f"@{digest}")
     assert [
         output_of(cluster, SHOW, "-wn1", f"--comment=enroot:main={name}") for name in (image, pinned)
     ] == ["two\n", "one\n"]
-    # With no digest, nothing tells that the first import is the pinned image.
-    files = 2 if features.has("digest") else 3
     assert (imports(cluster), leftovers(cluster, "n1")) == (2, [])
     cluster.wait_idle()
     assert cluster.run(["find", CACHE, "!", "-uid", ANA.uid, "-o", "-name", "lease.*"], "n1").stdout == ""
-    assert in_cache(cluster) == ["image"] * files + ["tag"] * (files - 1)
+    assert in_cache(cluster) == ["image", "image", "tag"]
     assert cluster.run(["ls", CACHE], "n1", BEN, check=False).returncode != 0
 
 
@@ -148,7 +144,7 @@ def test_a_time_out_in_the_prolog_leaves_nothing_running_or_partial(cluster, reg
     finish_job(cluster, job)
 
 
-@pytest.mark.pyxis("digest", "importer")
+@pytest.mark.pyxis("importer")
 @pytest.mark.parametrize("cache", ["own", "team", "site"])
 def test_in_an_outage_no_way_in_takes_an_old_image_unless_allowed(cluster, product, registry, push, cache):
     rules = {
@@ -170,7 +166,8 @@ def test_in_an_outage_no_way_in_takes_an_old_image_unless_allowed(cluster, produ
         """Side by side, since each that fails has waited for its retries."""
         batch = ["srun", "-wn1", "--overlap", "--oversubscribe"]
         commands = {
-            "importer": ([*batch, "/usr/libexec/enroot-lifecycle/importer", "get", f"docker://{name}"], ANA),
+            # For slurmstepd itself, it would leave the work to the wrapper.
+            "importer": ([*batch, "sh", "-c", f"{IMPORTER} get 'docker://{name}'; exit"], ANA),
             "wrapper": ([*batch, f"--container-image={name}", "grep", "one", "/etc/release"], ANA),
             "request": ([*batch, f"--comment=enroot:main={name}", "sh", "-c", REQUESTED], ANA),
             "pull": (["enroot-lifecycle", "pull", name], ANA),
@@ -199,7 +196,6 @@ def test_in_an_outage_no_way_in_takes_an_old_image_unless_allowed(cluster, produ
     assert any("its tag may have moved" in line for line in cluster.syslog("n1"))
 
 
-@pytest.mark.pyxis("digest")
 def test_after_a_redirect_the_last_digest_counts(cluster, registry, push):
     image = push("one")
     registry.fail("redirect")
@@ -308,9 +304,11 @@ def test_a_login_node_pulls_from_a_registry_that_is_odd_or_unwell(cluster, regis
     image = push("one")
     registry.fail("no digest")
     assert ": imported" in (first := pulled()).stderr
-    assert pulled().stdout == first.stdout != pulled("--refresh").stdout
+    assert pulled().stdout == first.stdout
+    push("two")
+    assert pulled().stdout not in ("", first.stdout)
     log_in(cluster)
-    cluster.deploy(images={"cache": f"{cluster.shared}/cache-$UID", "max_age": "0s", "stale_for": "1h"})
+    cluster.deploy(images={"cache": f"{cluster.shared}/cache-$UID", "stale_for": "1h"})
     for status, cause in (
         (502, "is failing (502), so the cached"),
         (429, "limiting requests (429), so the cached"),
@@ -345,15 +343,15 @@ def test_credentials_in_the_jobs_environment_serve_its_first_step(cluster, produ
     assert (leftovers(cluster, "n1"), os.listdir(cluster.path("n1", "/run/enroot/user-1500"))) == ([], [])
 
 
-def test_a_team_imports_once_and_stands_on_one_entry(cluster, product, push):
+def test_a_team_downloads_once_and_stands_on_the_same_entries(cluster, product, registry, push):
     serve(cluster, product, images={"cache": f"{cluster.shared}/teams-$(id -g)"}, store={"budget": "50%"})
     image = push("one")
     script = f"umask 077; srun --container-image={image} cat /etc/release 2>/dev/null"
     jobs = [cluster.sbatch(script, "-wn1", user=user) for user in (ANA, BEN)]
     assert [(cluster.wait(job), cluster.output(job)) for job in jobs] == [("COMPLETED", "one\n")] * 2
     cluster.wait_idle()
-    entries = entries_on(cluster, "n1")
-    assert (imports(cluster), len(list(entries))) == (1, 1)
+    # The configuration and the layer; that layer, enroot's own, and their list
+    assert (len(registry.requests("blobs")), len(entries_on(cluster, "n1"))) == (2, 3)
     assert cluster.run(["ls", cluster.shared / "teams-600"], user=CY, check=False).returncode != 0
     status = cluster.run(["enroot-lifecycle", "status"], "n1").stdout
     assert image in status and "sha256" not in status
@@ -373,7 +371,6 @@ def share(cluster, *arguments, **options):
     return cluster.run(["enroot-lifecycle", "pull", "--shared", *arguments], **options)
 
 
-@pytest.mark.pyxis("digest")
 def test_the_sites_cache_serves_every_way_in_and_keeps_what_jobs_read(cluster, product, registry, push):
     rules = {"shared": f"{cluster.shared}/site", "shared_owner": "cy", "shared_budget": "0"}
     serve(cluster, product, images=rules, pyxis={"importer": True})
@@ -385,7 +382,7 @@ def test_the_sites_cache_serves_every_way_in_and_keeps_what_jobs_read(cluster, p
     ways = [
         ("", step, []),
         ("use_enroot_load=1", step, []),
-        ("importer=/usr/libexec/enroot-lifecycle/importer", step, []),
+        (f"importer={IMPORTER}", step, []),
         (None, SHOW, [f"--comment=enroot:main={image}"]),
         (None, f"enroot-lifecycle ensure {image}", []),
     ]
@@ -411,7 +408,6 @@ def test_the_sites_cache_serves_every_way_in_and_keeps_what_jobs_read(cluster, p
     assert not os.path.exists(file)
 
 
-@pytest.mark.pyxis("digest")
 def test_a_private_image_is_shared_with_one_group_or_not_at_all(cluster, registry, push):
     cluster.deploy(images={"shared": f"{cluster.shared}/site", "shared_owner": "ana"})
     image = push("one")
@@ -425,7 +421,6 @@ def test_a_private_image_is_shared_with_one_group_or_not_at_all(cluster, registr
     assert pull(cluster, image, BEN).stdout.strip() == file
 
 
-@pytest.mark.pyxis("digest")
 def test_root_only_publishes_what_a_confined_account_has_fetched(cluster, registry, push):
     cluster.deploy(images={"shared": f"{cluster.shared}/site"})
     image, spies, seen = push("one"), cluster.shared / "spies", cluster.shared / "seen"
@@ -454,7 +449,6 @@ def test_root_only_publishes_what_a_confined_account_has_fetched(cluster, regist
     assert os.listdir(cluster.path(None, "/tmp")) == ["closed"]
 
 
-@pytest.mark.pyxis("digest")
 def test_a_shared_image_that_the_kernel_cannot_mount_comes_from_the_store(cluster, push):
     # No kernel reads lzma, as some read no zstd.
     rules = {"shared": f"{cluster.shared}/site", "squash_options": ["-comp", "lzma"]}

@@ -1,11 +1,13 @@
 """`stage`, on three nodes with the service."""
 
 import json
+import random
 import shutil
 import signal
 
 import pytest
 
+from harness.layers import layer
 from harness.product import entries_on, finish_job, logged, serve, start_job
 from harness.registry import Registry
 from lab import installed
@@ -60,13 +62,13 @@ def held(lab):
     return {(path, path.stat().st_ino) for paths in found for path in paths}
 
 
-def assert_ready(lab, image, release, nodes):
+def assert_ready(lab, image, release, nodes, way="store"):
     before, downloads = held(lab), lab.registry.requests("blobs")
     job = lab.sbatch(f"srun --container-image='{image}' cat /etc/release", f"-w{','.join(nodes)}")
     assert (lab.wait(job), lab.output(job).splitlines().count(release)) == ("COMPLETED", len(nodes))
     for node in nodes:
         [made] = logged(lab, node, job, "made")
-        assert made["strategy"] == "store" and made["reason"].endswith(", in the store"), made
+        assert made["strategy"] == way and made["reason"].endswith(", in the store"), made
     assert (held(lab), lab.registry.requests("blobs")) == (before, downloads)
 
 
@@ -80,18 +82,51 @@ def configured(lab):
     configure(lab, 'store.budget = "50%"')
 
 
-def test_a_registry_image_is_imported_once_for_all_nodes(lab):
-    image = lab.registry.push(new_tree(lab, "one"), "app:1")
+def cached_layers(lab):
+    return [len(list(lab.path(node, "/var/cache/enroot").glob("*/*/v1/*/blob"))) for node in lab.nodes]
+
+
+def test_each_layer_is_downloaded_once_and_sent_only_to_the_nodes_that_lack_it(lab):
+    image = lab.registry.push(new_tree(lab, "one"), "app:1", second := layer(("second", "2")))
     assert stage(lab, image, "-w", "n[2-3]") == ["n[2-3]: ready: unpacked"]
-    assert lab.complaints.count(": imported") == 1 and "srun: error" not in lab.complaints
-    downloads = lab.registry.requests("blobs")
-    assert stage(lab, image, "-pmain") == ["n1: ready: unpacked", "n[2-3]: ready: already in the store"]
-    assert lab.registry.requests("blobs") == downloads and ": imported" not in lab.complaints
-    assert "Sending the image to n1 " in lab.complaints
+    assert "Sending 2 layer(s) to n3 " in lab.complaints and "srun: error" not in lab.complaints
+    # With the configuration
+    assert (len(lab.registry.requests("blobs")), cached_layers(lab)) == (3, [0, 2, 0])
+    assert_ready(lab, image, "one", ["n2", "n3"], "layers")
+    image = lab.registry.push(lab.tree, "app:new", second, layer(("etc/release", "new\n")))
+    assert stage(lab, image, "-wn2") == ["n2: ready: unpacked"]
+    assert stage(lab, image, "-pmain") == ["n[1,3]: ready: unpacked", "n2: ready: already in the store"]
+    assert "Sending 3 layer(s) to n1 " in lab.complaints and "Sending 1 layer(s) to n3 " in lab.complaints
+    assert (len(lab.registry.requests("blobs")), cached_layers(lab)) == (5, [0, 3, 0])
     assert "Unpacking: 0 of 3 nodes done" in lab.complaints
-    assert_ready(lab, image, "one", lab.nodes)
+    assert_ready(lab, image, "new", lab.nodes, "layers")
     [line] = stage(lab, f"{image}x", "-N2", status=1)
     assert line.startswith("n[1-2]: failed: the import on ") and "no such image (404)" in line
+
+
+def test_a_node_with_no_service_is_left_a_file_in_its_cache(lab):
+    image = lab.registry.push(new_tree(lab, "unserved"), "app:unserved")
+    lab.signal_service("n2")
+    try:
+        ready, failed = stage(lab, image, "-wn[1-2]", status=1)
+    finally:
+        lab.start_service("n2")
+    assert ready == "n1: ready: unpacked" and failed.endswith("the service is not running")
+    assert image in lab.run(["enroot-lifecycle", "images"], "n2", ANA).stdout
+
+
+@pytest.mark.pyxis("use_squashfuse")
+def test_where_pyxis_mounts_files_the_image_is_imported_once_and_sent_as_one(lab):
+    image = lab.registry.push(new_tree(lab, "fuse"), "app:fuse")
+    lab.configure(plugstack="use_squashfuse=1")
+    try:
+        assert stage(lab, image, "-wn[1-2]") == ["n[1-2]: ready: unpacked"]
+        assert lab.complaints.count(": imported") == 1 and "Sending the image to n2 " in lab.complaints
+        downloads = lab.registry.requests("blobs")
+        step = ["srun", "-wn[1-2]", f"--container-image={image}", "cat", "/etc/release"]
+        assert (lab.run(step, user=ANA).stdout, lab.registry.requests("blobs")) == ("fuse\n" * 2, downloads)
+    finally:
+        lab.configure(plugstack="")
 
 
 def test_a_shared_file_is_used_where_it_lies_and_nodes_left_out_are_named(lab):
@@ -140,8 +175,9 @@ def test_a_file_of_this_host_is_sent_and_one_full_node_stops_no_other(lab):
 
 def test_nodes_that_share_a_cache_are_sent_one_copy(lab, configured):
     configured(f'store.budget = "50%"\nimages.cache = "{lab.shared}/cache-$UID"')
+    before = len(lab.registry.requests("blobs"))
     assert stage(lab, lab.registry.push(new_tree(lab, "two"), "app:2"), "-N2") == ["n[1-2]: ready: unpacked"]
-    assert lab.complaints.count(": imported") == 1 and "Sending" not in lab.complaints
+    assert len(lab.registry.requests("blobs")) == before + 2 and "Sending" not in lab.complaints
     squash(lab.tree, lab.path(None, "/tmp/two.sqsh"))
     claimed = f"ls -d {lab.shared}/cache-1500/*/*delivery-* >/dev/null 2>&1"
     with_tool(lab, "prolog", f'[ "$SLURMD_NODENAME" = n1 ] || until {claimed}; do sleep 0.05; done')
@@ -259,7 +295,8 @@ def test_ctrl_c_ends_an_import(lab):
 
 
 def test_a_node_that_cannot_import_leaves_it_to_another(lab):
-    image = lab.registry.push(new_tree(lab, "second"), "app:second")
+    large = layer(("large", random.Random(0).randbytes(1 << 17)))
+    image = lab.registry.push(new_tree(lab, "second"), "app:second", large)
     lab.run(["mount", "-t", "tmpfs", "-o", "size=64k,X-mount.mkdir", "tmpfs", "/var/cache/enroot"], "n1")
     try:
         ready, failed = stage(lab, image, "-pmain", status=1)

@@ -97,13 +97,15 @@ def test_a_steps_overlay_goes_while_its_job_runs_and_both_are_logged(served):
         pytest.param("importer=/usr/libexec/enroot-lifecycle/importer", marks=pytest.mark.pyxis("importer")),
     ],
 )
-def test_a_registry_image_is_imported_and_unpacked_once(served, plugstack):
+def test_a_registry_image_is_downloaded_and_unpacked_once(served, plugstack):
     lab = served(plugstack=plugstack, pyxis={"importer": True})
-    image = Registry(lab).push(lab.tree, "app:1")
+    image = (registry := Registry(lab)).push(lab.tree, "app:1")
     named = f"srun --overlap --container-image={image} --container-name=x_$SLURM_JOB_ID:no_exec"
     racing = f"for n in 1 2 3; do {named} {WAY} & done"
     assert output_of(lab, f"{racing}; wait; srun --container-image={image} {WAY}") == ["overlay"] * 4
-    assert entries(lab) == 1
+    # Its layer, enroot's own, and their list; and the downloads of that layer and the configuration
+    assert (entries(lab), len(registry.requests("blobs"))) == (3, 2)
+    assert set(ways(lab, lab.last_job)) == {"layers"}
 
 
 @pytest.mark.parametrize("scope", ["global", "job"])

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import random
 import socket
 import subprocess
 import tarfile
@@ -46,6 +47,9 @@ def layer(*members):
     return archive.getvalue()
 
 
+BASE = layer("etc", ("etc/release", "one\n"), "opt", ("opt/large", random.Random(0).randbytes(1 << 20)))
+
+
 def layer_of(tree):
     return subprocess.check_output(["tar", "-C", tree, "--owner=0", "--group=0", "--sort=name", "-c", "."])
 
@@ -72,6 +76,14 @@ class LocalRegistry:
         with open(self.log, "w") as log:
             site.spawn("docker-registry", "serve", file, stdout=log, stderr=subprocess.DEVNULL)
         until(self._listens, "the registry")
+
+    def downloads(self, archive):
+        return len(self.requests("GET", digest_of(PACKERS["gzip"](archive))))
+
+    def stored(self, archive):
+        """The file that holds the layer."""
+        name = digest_of(PACKERS["gzip"](archive)).removeprefix("sha256:")
+        return self.storage / f"docker/registry/v2/blobs/sha256/{name[:2]}/{name}/data"
 
     def _listens(self):
         with socket.socket() as probe:

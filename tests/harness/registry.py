@@ -43,9 +43,9 @@ class Registry:
         log = self.directory / "requests"
         return [line for line in log.read_text().splitlines() if pattern in line] if log.exists() else []
 
-    def push(self, tree, name):
-        """Returns the image's reference."""
-        archive = subprocess.check_output(["tar", "-C", tree, "--owner=0", "--group=0", "-c", "."])
+    def push(self, tree, name, *more):
+        """Returns the image's reference. `more` are tar archives, for layers on top of the tree's."""
+        archives = [subprocess.check_output(["tar", "-C", tree, "--owner=0", "--group=0", "-c", "."]), *more]
         layout = self.directory / f"layout-{len(list(self.directory.iterdir()))}"
         (layout / "blobs/sha256").mkdir(parents=True)
 
@@ -62,11 +62,14 @@ class Registry:
         config = {
             "architecture": subprocess.check_output(["dpkg", "--print-architecture"], text=True).strip(),
             "os": "linux",
-            "history": [{"created_by": "tar"}],
+            "history": [{"created_by": "tar"}] * len(archives),
             "config": {"Env": ["PATH=/usr/bin:/bin"]},
-            "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(archive).hexdigest()}"]},
+            "rootfs": {
+                "type": "layers",
+                "diff_ids": [f"sha256:{hashlib.sha256(each).hexdigest()}" for each in archives],
+            },
         }
-        layers = [blob("layer.v1.tar+gzip", gzip.compress(archive, 1))]
+        layers = [blob("layer.v1.tar+gzip", gzip.compress(each, 1, mtime=0)) for each in archives]
         manifest = blob(
             "manifest.v1+json",
             {"schemaVersion": 2, "config": blob("config.v1+json", config), "layers": layers},

@@ -27,8 +27,10 @@ PATIENCE_SECONDS = 60
 AS_SYSTEMD = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
 WITH_LIMITS = """
 from enroot_lifecycle.cli.main import main
+from enroot_lifecycle.images import layer_list
+from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.service import server, worker
-from enroot_lifecycle.store import share
+from enroot_lifecycle.store import layers, share
 {}
 main()
 """
@@ -156,13 +158,13 @@ class Service:
             os.close(fd)
 
     def wrapper(self, job, *arguments, user=ANA, check=True, **variables):
-        environment = self._environment(job) | variables
+        environment = self.environment(job) | variables
         return run(self.wrapper_path, *arguments, user=user, check=check, env=environment)
 
     def start_wrapper(self, job, *arguments, user=ANA):
-        return self.site.spawn(self.wrapper_path, *arguments, user=user, env=self._environment(job))
+        return self.site.spawn(self.wrapper_path, *arguments, user=user, env=self.environment(job))
 
-    def _environment(self, job):
+    def environment(self, job):
         return {"PATH": PATH, "HOME": "/nonexistent", "SLURM_JOB_ID": str(job)}
 
     def unpackings_held(self):

@@ -12,7 +12,6 @@ FEATURES = {
     "use_enroot_load": {"Pyxis": "pyxis: use_enroot_load: ", "enroot": "enroot::load()"},
     "use_squashfuse": {"Pyxis": "pyxis: use_squashfuse: "},
     "PYXIS_CONTAINER_NAME": {"Pyxis": "PYXIS_CONTAINER_NAME"},
-    "digest": {"enroot": "enroot::digest()"},
     "removal of unreadable directories": {"enroot's library": "chmod -f -R +rwX"},
 }
 

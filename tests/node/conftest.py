@@ -9,8 +9,11 @@ from enroot_lifecycle.doctor.facts import gather
 from enroot_lifecycle.linux.mounts import MountTable
 from harness import commands
 from harness.controller import Controller
+from harness.layers import LocalRegistry
 from harness.node_image import ENROOT, PLUGIN, PLUGSTACK, NodeImage
+from harness.service import Service
 from harness.site import PATH, Site, run, snapshot
+from harness.steps import Steps
 from lab import linux, sandbox
 from lab.images import busybox_tree, squash
 from lab.syslog import Syslog
@@ -93,6 +96,18 @@ def command(site, product):
         return result.stdout + result.stderr
 
     return call
+
+
+@pytest.fixture
+def registry(site):
+    return LocalRegistry(site)
+
+
+@pytest.fixture
+def steps(site, product):
+    with closing(Service(site, product)) as service:
+        service.start()
+        yield Steps(site, service)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -177,21 +178,25 @@ def test_a_former_cache_that_other_nodes_may_share_is_left_and_reported(site, lo
     assert findings(look) == []
 
 
-def test_the_advice_goes_against_the_longest_wait_and_ends_when_all_is_set(site, look):
+def test_the_advice_goes_against_the_longest_wait_and_ends_when_all_is_set(site, look, monkeypatch):
     def advice(strategy=Strategy("store", "", steps="store")):  # noqa: B008
         return faster.advice(look(), strategy, [])
 
     assert advice(Strategy("extract", "", {"store": "no place"})).endswith("which this prevents: no place")
     assert advice(Strategy("store", "", steps="enroot", steps_reason="no wrapper")).endswith("no wrapper")
+    monkeypatch.setattr(faster, "programs", SimpleNamespace(PATH=str(site.bin)))
+    assert advice().startswith("install igzip")
+    (site.bin / "igzip").touch()
     assert advice().startswith("run `init --shared DIR`")
     journal = events.Journal("service")
     journal.state = State(str(site.state))
     journal.log(ANA.uid, 1, "fetched", "an image", "imported", 60)
     journal.log(ANA.uid, 1, "made", "pyxis_1.0", "overlay", 120, unpacked=True)
+    journal.log(ANA.uid, 1, "made", "pyxis_1.1", "overlay", 600, unpacked=True, strategy="layers")
     assert advice().startswith("set precreate.trusted_image_dirs") and "2m for first uses" in advice()
     site.configure(precreate={"trusted_image_dirs": [site.images]})
     assert advice().startswith('set precreate.first_use = "lazy"')
     site.configure(precreate={"first_use": "lazy"}, images={"cache": "$HOME/images"})
     assert "waited 1m for imports" in advice()
-    site.configure(images={"shared": "/shared/site"}, pyxis={"importer": True})
+    site.configure(images={"shared": "/shared/site"})
     assert advice() == faster.NOTHING

@@ -1,75 +1,17 @@
 """A registry's image as layers, through the wrapper as Pyxis calls it."""
 
-import json
 import os
 import random
 import tarfile
-from contextlib import closing
 
 import pytest
 
-from harness.layers import LocalRegistry, layer
-from harness.service import Service
+from harness.layers import BASE, layer
 from harness.site import run
-from lab.users import ANA, BEN
+from harness.steps import entries
+from lab.users import BEN
 
 pytestmark = pytest.mark.pyxis
-
-BASE = layer("etc", ("etc/release", "one\n"), "opt", ("opt/large", random.Random(0).randbytes(1 << 20)))
-
-
-class Steps:
-    def __init__(self, site, service):
-        self.site, self.service, self.count, self.jobs = site, service, 0, {}
-
-    def new_job(self, user=ANA):
-        if user in self.jobs:
-            self.site.call("epilog", self.jobs[user], user)
-        self.count += 1
-        self.jobs[user] = 100 + self.count
-        self.site.call("prolog", self.jobs[user], user)
-        run("install", "-d", "-o", user.uid, self.site.root / f"pyxis/{user.uid}")
-
-    def start(self, image, user=ANA, name=None, **options):
-        """As Pyxis does. Returns the container, or with check=False the result of `create`."""
-        if user not in self.jobs:
-            self.new_job(user)
-        job, self.count = self.jobs[user], self.count + 1
-        file, name = (
-            self.site.root / f"pyxis/{user.uid}/{job}.{self.count}.squashfs",
-            name or f"{job}.{self.count}",
-        )
-        options |= {"user": user, "ENROOT_ALLOW_HTTP": "y"}
-        self.service.wrapper(job, "import", "--output", file, image, **options)
-        result = self.service.wrapper(job, "create", "--name", f"pyxis_{name}", file, **options)
-        file.unlink(missing_ok=True)
-        self.service.settle()
-        return self.site.data(user) / f"pyxis_{name}" if options.get("check", True) else result
-
-    def way(self, user=ANA):
-        return self.site.events("made", user)[-1]["strategy"]
-
-
-@pytest.fixture
-def registry(site):
-    return LocalRegistry(site)
-
-
-@pytest.fixture
-def steps(site, product):
-    with closing(Service(site, product)) as service:
-        service.start()
-        yield Steps(site, service)
-
-
-def entries(site):
-    return sorted(path.name for path in site.store_path().glob("v2/images/*"))
-
-
-def images(site):
-    return [
-        item for item in json.loads(site.cli("status", "--json").stdout)["items"] if item["kind"] == "image"
-    ]
 
 
 def test_a_new_tag_and_a_second_user_add_only_what_is_new(site, steps, registry):
@@ -91,13 +33,8 @@ def test_a_new_tag_and_a_second_user_add_only_what_is_new(site, steps, registry)
         "layers",
         BEN.uid,
     )
-    assert "for 2 layer(s), and reused 0 of 2" in site_log(site, steps, BEN)
-    assert "for 1 layer(s), and reused 1 of 2" in site_log(site, steps, ANA)
-
-
-def site_log(site, steps, user):
-    site.call("epilog", steps.jobs.pop(user), user)
-    return site.reasons("fetched", user)
+    assert "for 2 layer(s), and reused 0 of 2" in steps.log("fetched", BEN)
+    assert "for 1 layer(s), and reused 1 of 2" in steps.log("fetched")
 
 
 def test_a_later_job_confirms_its_tag_with_a_head_alone(site, steps, registry):

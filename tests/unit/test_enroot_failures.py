@@ -7,7 +7,12 @@ from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import registry
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.stack.enroot import Enroot, Setup
+from enroot_lifecycle.stack.enroot import Enroot
+
+
+def paths_in(top):
+    names = {"DATA": "data", "CACHE": "layers", "TEMP": "temp"}
+    return {f"ENROOT_{key}_PATH": str(top / name) for key, name in names.items()}
 
 
 @pytest.fixture
@@ -20,9 +25,7 @@ def fetch(tmp_path, monkeypatch):
         )
         enroot.chmod(0o755)
         talker = registry.Registry(Enroot(str(enroot), {"COMPLAINTS": complaints}), Images(), Deadline(60))
-        talker._setup = Setup(
-            major=4, data="/", cache=str(tmp_path / "layers"), temp=str(tmp_path / "temp"), processors=1
-        )
+        talker.enroot._settings = paths_in(tmp_path)
         with pytest.raises(Failure) as caught:
             talker.fetch("docker://r#a:1", str(tmp_path / "import.sqsh"), lambda: None)
         assert list((tmp_path / "temp").iterdir()) == []
@@ -102,27 +105,16 @@ def test_so_is_that_of_any_other_tool():
         programs.run(["sh", "-c", "echo working >&2; kill -9 $$"], Deadline(60))
 
 
-def test_enroot_3_has_no_digest_to_give(tmp_path):
-    (enroot := tmp_path / "enroot").write_text(
-        "#!/bin/bash\nENROOT_DATA_PATH=/d ENROOT_CACHE_PATH=/c ENROOT_TEMP_PATH=/t ENROOT_MAX_PROCESSORS=1\n"
-        '[ "$1" = version ] && echo 3.5.0 && exit\necho "Usage: enroot COMMAND" >&2; exit 1\n'
-    )
-    enroot.chmod(0o755)
-    talker = registry.Registry(Enroot(str(enroot), {"TMPDIR": str(tmp_path)}), Images(), Deadline(60))
-    assert talker.digest("docker://r#a:1", patient=True) is None
-
-
 def test_no_enroot():
     with pytest.raises(Failure, match="enroot is not installed"):
         Enroot("/no/such/enroot", {}).setup(Deadline(60))
 
 
 def test_what_enroots_helpers_leave_in_tmpdir_goes_with_the_attempt(tmp_path):
-    (temp := tmp_path / "tmp").mkdir()
-    (enroot := tmp_path / "enroot").write_text(f"#!/bin/sh\nmktemp >&2 && echo sha256:{'0' * 64}\n")
+    (temp := tmp_path / "temp").mkdir()
+    (enroot := tmp_path / "enroot").write_text('#!/bin/sh\nmktemp >"$3"\n')
     enroot.chmod(0o755)
     talker = registry.Registry(Enroot(str(enroot), {"TMPDIR": str(temp)}), Images(), Deadline(60))
-    assert (talker.digest("docker://r#a:1", patient=False), list(temp.iterdir())) == (
-        f"sha256:{'0' * 64}",
-        [],
-    )
+    talker.enroot._settings = paths_in(tmp_path)
+    talker.fetch("docker://r#a:1", str(said := tmp_path / "said"), lambda: None)
+    assert (said.read_text().startswith(f"{temp}/"), list(temp.iterdir())) == (True, [])

@@ -26,14 +26,14 @@ class Source:
     """Has every image, in the version that `release` names."""
 
     def __init__(self, log):
-        self.log, self.release, self.has_digests, self.down = log, "1", True, False
+        self.log, self.release, self.down = log, "1", False
         self.long_ago = 0
         self.deadline, self.on_phase, self.midway = Deadline(30), lambda _: None, lambda: None
 
-    def digest(self, uri, patient):
-        if self.down and self.has_digests:
+    def digest(self, uri, patient, lists=None):
+        if self.down:
             raise PassingFault("down")
-        return f"sha256:{(uri.encode().hex()[-40:] + self.release).zfill(64)}" if self.has_digests else None
+        return f"sha256:{(uri.encode().hex()[-40:] + self.release).zfill(64)}"
 
     def answered_at(self):
         return time.time() - self.long_ago
@@ -48,7 +48,7 @@ class Source:
             log.write("x")
         Path(file).write_text("part")
         self.midway()
-        Path(file).write_text((uri[-1] if self.has_digests else self.release) * 1000)
+        Path(file).write_text(uri[-1] * 1000)
 
 
 @pytest.fixture
@@ -81,22 +81,14 @@ def test_a_job_keeps_the_image_that_it_first_got(get, source):
     assert (get(job=2), get(job=1), imports(source)) == ("2", "1", 2)
 
 
-def test_without_digests_an_image_is_kept_for_a_limited_time(get, source):
-    source.has_digests = False
-    get()
-    source.release = "2"
-    assert (get(), get(max_age=0), get()) == ("1", "2", "2")
-
-
-@pytest.mark.parametrize("has_digests", [True, False])
-def test_with_the_registry_down_an_old_image_runs_only_as_long_as_the_site_allows(get, source, has_digests):
-    source.has_digests, source.long_ago = has_digests, 100
+def test_with_the_registry_down_an_old_image_runs_only_as_long_as_the_site_allows(get, source):
+    source.long_ago = 100
     get()
     source.release, source.down = "2", True
-    assert get(max_age=0, stale_for=1000) == "1"
+    assert get(stale_for=1000) == "1"
     for image, rules in (("r#a", {}), ("r#a", {"stale_for": 50}), ("r#b", {"stale_for": 1000})):
         with pytest.raises(PassingFault):
-            get(image, max_age=0, **rules)
+            get(image, **rules)
 
 
 def test_each_answer_renews_a_tag_and_a_clock_that_is_ahead_allows_nothing(get, source):
@@ -213,10 +205,7 @@ def test_an_outage_that_defeats_the_importer_ends_every_wait(get, source, tmp_pa
 
 
 def test_refresh_takes_nothing_old(get, source):
-    source.has_digests = False
     get()
-    source.release = "2"
-    assert (get(), get(refresh=True), get()) == ("1", "2", "2")
     source.down = True
     with pytest.raises(PassingFault):
         get(refresh=True, stale_for=1000)
@@ -296,11 +285,6 @@ class TestTheSitesCache:
         (tmp_path / "site").mkdir()
         (tmp_path / "site").chmod(0o777)
         with pytest.raises(Failure, match="others can change"):
-            fill(source, site, "r#a")
-
-    def test_it_needs_a_digest(self, source, site):
-        source.has_digests = False
-        with pytest.raises(Failure, match="needs the image's digest"):
             fill(source, site, "r#a")
 
     def test_eviction_spares_what_is_leased(self, get, source, site):

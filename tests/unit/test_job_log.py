@@ -44,6 +44,7 @@ def test_a_job_is_its_own_row_or_its_components_and_never_its_arrays_other_tasks
             ("making", "the container of `ensure`", "/a"),
         ),
         ("python3 -I -m enroot_lifecycle importer -- get docker://a", ("fetching", "", "docker://a")),
+        ("python3 -I -m enroot_lifecycle importer -- create docker://a x 7", ("fetching", "", "docker://a")),
         ("srun enroot-lifecycle ensure ./a", None),
         ("bash /usr/bin/enroot start pyxis_7.0", None),
         ("", None),

@@ -23,6 +23,8 @@ GOOD = {
     "name": st.text("ab0._- \N{EURO SIGN}", max_size=50).map("pyxis_".__add__),
     "owner": st.sampled_from(["", "job"]),
     "reference": st.text("/ab.#:", max_size=20),
+    "diff_id": st.binary(min_size=32, max_size=32).map(bytes.hex),
+    "kind": st.sampled_from(["shared", "own"]),
     "container": st.text("/ab. ", max_size=20),
     "target": st.text("/ab. ", max_size=20),
 }
@@ -68,6 +70,8 @@ def read(*pieces, files=()):
 def assert_safe(request, files):
     assert request.action in FIELDS and files == (request.action in WITH_AN_IMAGE)
     assert 0 <= request.job < 10**10 and 0 <= request.uid < 10**10 and request.owner in ("", "job")
+    if "diff_id" in FIELDS[request.action]:
+        assert bytes.fromhex(request.diff_id).hex() == request.diff_id and len(request.diff_id) == 64
     if "name" in FIELDS[request.action]:
         assert request.name.startswith("pyxis_") and len(os.fsencode(request.name)) <= MAX_NAME
         assert not set(request.name) & set("/\0\n\t\x1b")

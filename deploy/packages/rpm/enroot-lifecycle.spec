@@ -17,6 +17,7 @@ AutoReqProv: no
 %global interpreter (python(abi) >= 3.10 or python3.11 or python3.12)
 Requires: %{interpreter}
 Requires(post,preun): %{interpreter}
+Recommends: isa-l-tools
 
 %description
 Unpacks an image once on each node, gives every container an overlay on that

@@ -6,7 +6,7 @@ from typing import Any
 
 from enroot_lifecycle.cleanup.planner import Disk
 from enroot_lifecycle.cleanup.status import Entry, Status, bytes_in
-from enroot_lifecycle.policy.facts import Decision
+from enroot_lifecycle.policy.facts import Decision, Item
 from enroot_lifecycle.state.node import Node, is_disabled
 
 Json = dict[str, Any]
@@ -44,6 +44,7 @@ def _item(entry: Entry) -> Json:
         "overlay": item.owner is not None,
         "source": item.source,
         "bytes": entry.size,
+        "layers": _layers(item) if item.layers else None,
         "last_use": item.last_use,
         "goes": decision.remove,
         "due": decision.due,
@@ -52,6 +53,13 @@ def _item(entry: Entry) -> Json:
         "held_back": decision.held,
         "held_by": entry.holder,
     }
+
+
+def _layers(image: Item) -> Json:
+    """In `bytes`, a shared layer counts for only one of its images, so that the sums are true."""
+    own = sum(image.layers.values()) - image.shared
+    # One more holds enroot's own files.
+    return {"count": len(image.layers) - 1, "own_bytes": own, "shared_bytes": image.shared}
 
 
 def forecast_json(enforced: list[Entry] | None) -> Json | None:

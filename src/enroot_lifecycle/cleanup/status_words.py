@@ -36,6 +36,12 @@ def date(moment: float) -> str:
     return time.strftime("%F %R", time.localtime(moment))
 
 
+def size(item: Json) -> str:
+    if (layers := item.get("layers")) and layers["shared_bytes"]:
+        return f"{text.size(layers['own_bytes'])} + {text.size(layers['shared_bytes'])} shared"
+    return "-" if item["bytes"] is None else text.size(item["bytes"])
+
+
 def goes(item: Json) -> tuple[float, str]:
     """The earliest that it can go, if it is not used again and the disk does not fill; after a sort key."""
     if item["goes"]:

@@ -82,14 +82,17 @@ def user_context(cluster: str) -> UserContext:
 
 
 def _site_scope() -> str:
+    return found.scope if (found := site_pyxis("container_scope=global")) else "global"
+
+
+def site_pyxis(assumption: str) -> plugstack.Pyxis | None:
     root = Path("/")
     try:
         conf = slurm_conf.read(slurm_conf.locate(root, os.environ.get("SLURM_CONF")), root)
-        found = plugstack.read(conf, root).pyxis
+        return plugstack.read(conf, root).pyxis
     except Failure as error:
-        tell(f"assuming container_scope=global: {error.message}")
-        found = None
-    return found.scope if found else "global"
+        tell(f"assuming {assumption}: {error.message}")
+        return None
 
 
 def cluster_args(cluster: str) -> Sequence[str]:

@@ -35,7 +35,9 @@ def stage(image: str, srun_options: tuple[str, ...], as_json: bool, cluster: str
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    results = staging.stage(image, local, choice, in_job.cluster_args(cluster), in_job.Progress())
+    pyxis = None if reference.is_file(image) else in_job.site_pyxis("use_squashfuse=0")
+    layers = not (pyxis and pyxis.uses_squashfuse)
+    results = staging.stage(image, local, choice, in_job.cluster_args(cluster), in_job.Progress(), layers)
     groups = [(stage_nodes.fold(nodes), len(nodes), result) for nodes, result in staging.grouped(results)]
     if as_json:
         rows = [{"nodes": nodes, "count": count, **asdict(result)} for nodes, count, result in groups]
@@ -50,7 +52,9 @@ def stage(image: str, srun_options: tuple[str, ...], as_json: bool, cluster: str
 
 
 @click.command("stage_task", hidden=True)
-@click.argument("action", type=click.Choice(["survey", "fetch", "send", "receive", "unpack"]))
+@click.argument(
+    "action", type=click.Choice(["survey", "fetch", "lacks", "download", "send", "receive", "unpack"])
+)
 @click.argument("order")
 @common.cluster_option
 def stage_task(action: str, order: str, cluster: str) -> None:

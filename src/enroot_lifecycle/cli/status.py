@@ -48,7 +48,7 @@ def _row(item: Json, enforced: Mapping[str, str]) -> list[str]:
         str(item["job"] or "-"),
         f"{item['scope']} container" if item["scope"] else item["kind"],
         item["source"] or item["name"],
-        "-" if item["bytes"] is None else text.size(item["bytes"]),
+        words.size(item),
         words.ago(item["last_use"]),
         when,
         fate,

@@ -57,7 +57,7 @@ class Images(Value):
     shared: str | None = None
     shared_owner: str = "root"
     shared_budget: int | float = 1 << 40
-    max_age: int = 86400
+    max_age: int = 86400  # it has no effect, but released cluster files may set it
     stale_for: int = 0
     prolog_imports: bool = True
     stall_timeout: int = 60

@@ -8,7 +8,8 @@ from enroot_lifecycle.config.template import fixed_part, in_home
 from enroot_lifecycle.doctor.facts import Facts
 from enroot_lifecycle.doctor.strategy import OVERLAYS, Strategy
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.site import plugstack
+from enroot_lifecycle.linux import programs
+from enroot_lifecycle.site import rooted
 from enroot_lifecycle.site.finding import Finding
 from enroot_lifecycle.state import events
 from enroot_lifecycle.state.directory import State
@@ -36,18 +37,16 @@ def advice(facts: Facts, strategy: Strategy, findings: Sequence[Finding]) -> str
 
 
 def _for_imports(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
-    rules, pyxis = facts.settings.images, facts.site.plugstack.pyxis
+    rules = facts.settings.images
     for each in findings:
         if each.id == "cache-unusable":
-            yield f"{each.fix}, since every job imports its image again [{each.id}]"
-    options = pyxis.entry.options if pyxis else {}
+            yield f"{each.fix}, since every step imports its image again [{each.id}]"
+    if not any(rooted.exists(facts.root, f"{each}/igzip") for each in programs.PATH.split(":")):
+        yield "install igzip, from the package isal or isa-l-tools: it decompresses layers faster than gzip"
     if not rules.cache or not _may_be_shared(facts, rules.cache):
-        yield "run `init --shared DIR` and install again: one node then imports an image for all"
+        yield "run `init --shared DIR` and install again: one node then downloads each layer for all"
     if not rules.shared:
         yield "set images.shared, and fill it with `pull --shared`: one import then serves all users"
-    can_import = pyxis and pyxis.version and pyxis.version >= plugstack.OPTIONS["importer"][1]
-    if can_import and not options.get("importer") and not facts.settings.pyxis.importer:
-        yield "set pyxis.importer = true: Pyxis then takes a cached image as it is"
 
 
 def _may_be_shared(facts: Facts, template: str) -> bool:
@@ -72,5 +71,9 @@ def _waits(facts: Facts) -> tuple[float, float]:
         return 0, 0
     return (
         sum(event["seconds"] for event in logged if event["action"] == "fetched"),
-        sum(event["seconds"] for event in logged if event.get("unpacked")),
+        sum(
+            event["seconds"]
+            for event in logged
+            if event.get("unpacked") and event.get("strategy") != "layers"
+        ),
     )

@@ -10,7 +10,6 @@ from enroot_lifecycle.doctor.facts import Facts, Skipped
 from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.setup import trials
-from enroot_lifecycle.site import plugstack
 from enroot_lifecycle.site.enroot_conf import finds_wrapper
 from enroot_lifecycle.site.finding import Finding
 from enroot_lifecycle.stack import slurmd
@@ -40,6 +39,8 @@ class Strategy:
             yield from (f"  not {way}: {why}" for way, why in self.why_not.items())
         if self.steps_reason:
             yield f"  unchanged steps: {self.steps}: {self.steps_reason}"
+        if self.steps in OVERLAYS:
+            yield "  registry images: layers: an overlay on them, unless a cache has the image as a file"
         if not self.tried and self.way in OVERLAYS:
             yield "  judged by the settings: only root on a live node can try it"
 
@@ -142,7 +143,7 @@ class _Judge:
     def for_steps(self, way: str) -> tuple[str, str]:
         """With no reason if they go the same way as requests."""
         facts, pyxis = self.facts, self.facts.site.plugstack.pyxis
-        if pyxis and pyxis.entry.options.get("use_squashfuse") in plugstack.YES:
+        if pyxis and pyxis.uses_squashfuse:
             return "fuse", "under use_squashfuse=1, Pyxis mounts the image unless the container has a name"
         if not (facts.cluster_path and self.settings.enroot.wrapper):
             return "enroot", "each unpacks its own copy, since enroot.wrapper is not on"

@@ -35,12 +35,8 @@ class Blobs:
         """`listed_in` is the path of the image's list in the cache."""
         self.cache, self.registry, self.reference = cache, registry, reference
         self._version = digest_in(os.path.basename(os.path.dirname(listed_in))) or reference.version
-        self._counts: dict[str, int] = {}
+        self.downloaded: dict[str, int] = {}  # how many bytes so far, by digest
         self._called_off = False
-
-    @property
-    def downloaded(self) -> int:
-        return sum(self._counts.values())
 
     @cached_property
     def keeps_them(self) -> bool:
@@ -62,26 +58,43 @@ class Blobs:
         self._called_off = True
         self.repository.call_off()
 
+    def file(self, digest: str) -> str:
+        """Where the cache has it, if it does."""
+        return self.cache.shelf.file(key_of(digest))
+
+    def keep(self, digest: str, lease: Lease, arrived: str | None = None) -> None:
+        """In the cache. It is downloaded, unless another host has sent it as the file `arrived`."""
+        fill = (lambda path, _: os.rename(arrived, path)) if arrived else partial(self._fill, digest)
+        source = f"a layer of {self.reference}"
+        self.cache.shelf.add(key_of(digest), fill, source, lease, self.registry.deadline, self._go_on)
+
+    def release(self, digest: str, lease: Lease, drop: bool = False) -> None:
+        self.cache.shelf.release_one(key_of(digest), lease, drop)
+
     @contextmanager
     def opened(self, digest: str) -> Iterator[Callable[[Take], None]]:
         """Yields what hands the layer's bytes over. With a shared cache, they are in it by then."""
-        shelf, key = self.cache.shelf, key_of(digest)
-        if not (self.keeps_them or os.path.exists(shelf.file(key))):
+        if not (self.keeps_them or os.path.exists(self.file(digest))):
             yield partial(self._download, digest)
             return
         lease = Lease(holder=os.urandom(8).hex(), seconds=self.registry.deadline.left())
         try:
-            fill, source = partial(self._fill, digest), f"a layer of {self.reference}"
-            shelf.add(key, fill, source, lease, self.registry.deadline, self._go_on)
-            with open(shelf.file(key), "rb") as file:
+            self.keep(digest, lease)
+            with open(self.file(digest), "rb") as file:
                 yield lambda take: _drain(take(file))
         finally:
-            shelf.release_one(key, lease)
+            self.release(digest, lease)
 
-    def forget(self, digest: str) -> None:
-        """The cache's copy may be what is damaged."""
-        with suppress(OSError, Failure):
-            clear(self.cache.shelf.entry(key_of(digest)))
+    def drop_if_damaged(self, digest: str) -> bool:
+        """Whether the fault lay with the cache's copy. A sound one stays, or each node would download it."""
+        hasher = hashlib.sha256()
+        with suppress(FileNotFoundError), open(self.file(digest), "rb") as file:
+            while chunk := file.read(pipes.BYTES):
+                hasher.update(chunk)
+            if f"sha256:{hasher.hexdigest()}" != digest:
+                clear(self.cache.shelf.entry(key_of(digest)))
+                return True
+        return False
 
     def _go_on(self, _: str) -> None:
         if self._called_off:
@@ -90,7 +103,7 @@ class Blobs:
     def _download(self, digest: str, take: Take) -> None:
         def counted(stream: IO[bytes]) -> Iterator[int]:
             for count in take(stream):
-                self._counts[digest] = self._counts.get(digest, 0) + count
+                self.downloaded[digest] = self.downloaded.get(digest, 0) + count
                 yield count
 
         self.repository.download(digest, counted)

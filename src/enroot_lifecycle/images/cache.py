@@ -311,7 +311,7 @@ class _Search:
         uri, source = self.reference.uri(digest_in(key)), str(self.reference)
         if self.layers:
             self.shelf.add_image(key := f"{LIST}-{key}", uri, source, self.registry, self.lease, patient)
-            return self._own(key, "listed")
+            return self._own(key, "downloaded its manifest")
         return self._own(key, self.shelf.add_image(key, uri, source, self.registry, self.lease, patient))
 
     def _own(self, key: str, how: str) -> Cached:

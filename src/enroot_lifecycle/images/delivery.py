@@ -42,6 +42,9 @@ class Delivery(Registry):
             raise Absent
         os.rename(self._file, file)
 
+    def list_layers(self, uri: str, source: str, file: str, patient: bool) -> None:
+        self.fetch(uri, file, lambda: None)
+
 
 def digest_of(cached: str) -> str | None:
     found = re.search(r"sha256-([0-9a-f]{64})", os.path.basename(os.path.dirname(cached)))
@@ -61,7 +64,7 @@ def landing_file(cache: str, token: str) -> str:
 
 @contextmanager
 def landing(cache: str, token: str, size: int) -> Iterator[str | None]:
-    """Where the file may be written. Of the nodes that share a cache, all but one get None."""
+    """Where the file may be written, and others beside it. Of the nodes that share a cache, one gets it."""
     directory = os.path.dirname(file := landing_file(cache, token))
     try:
         os.mkdir(directory, 0o700)

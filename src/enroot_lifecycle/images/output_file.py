@@ -27,7 +27,7 @@ CHUNK_BYTES = 64 << 20
 
 class Origin(Value):
     reference: str
-    digest: str  # empty if the registry told none
+    digest: str
 
 
 def pull(
@@ -45,9 +45,6 @@ def pull(
     def is_current() -> bool:
         if not (held := origin_of(path)):
             return False
-        if digest is None:
-            fresh = not refresh and time.time() - os.stat(path).st_mtime < registry.rules.max_age
-            return fresh and held == Origin(reference=str(wanted), digest="")
         # The digest of a list of images is not that of this machine's, under which a cache may have it.
         return bool(digest) and (
             held.digest == digest or (bool(wanted.digest) and held.reference == str(wanted))
@@ -60,7 +57,7 @@ def pull(
             return False
         with cached_file() as file:
             origin = Origin(reference=str(wanted), digest=digest_in(os.path.basename(os.path.dirname(file))))
-            if origin.digest and origin == origin_of(path):
+            if origin == origin_of(path):
                 return False
             _copy(file, path, origin, registry.on_phase)
     return True
@@ -78,8 +75,8 @@ def _checked(output: str) -> str:
     return path
 
 
-def _ask(registry: Registry, wanted: Reference, refresh: bool) -> str | None:
-    """None if the registry tells no digest. Empty in an outage that the cache may be able to ride out."""
+def _ask(registry: Registry, wanted: Reference, refresh: bool) -> str:
+    """Empty in an outage that the cache may be able to ride out."""
     may_stand_in = bool(registry.rules.stale_for) and not refresh
     try:
         return registry.digest(wanted.uri(), patient=not may_stand_in)

@@ -49,6 +49,7 @@ def _file_name(key: str) -> str:
 
 
 def digest_in(key: str) -> str | None:
+    """None for an image that an earlier release cached with no digest, or that a local daemon gave."""
     exact = key.partition("-sha256-")[2]
     return f"sha256:{exact}" if exact else None
 
@@ -184,8 +185,10 @@ class Shelf:
 
         return self.add(key, fetch, source, lease, registry.deadline, registry.on_phase, patient, finish)
 
-    def release_one(self, key: str, lease: Lease) -> None:
+    def release_one(self, key: str, lease: Lease, evict: bool) -> None:
         leases.release(self.leases_of(self.entry(key)), lease)
+        if evict:
+            self._evict(self.entry(key))
 
     def images(self) -> list[Item]:
         """The squashfs files."""

@@ -114,14 +114,17 @@ class UserContext:
                 fallbacks.append_fetch(self.data, job, action, image, file, how, seconds)
 
     @contextmanager
-    def image_file(self, image: str, job: int | None, refresh: bool = False) -> Iterator[str]:
+    def image_file(
+        self, image: str, job: int | None, refresh: bool = False, layers: bool = False
+    ) -> Iterator[str]:
+        """With `layers`, it may be the list of them."""
         if reference.is_file(image):
             yield image
             return
         leader = job and leader_of(job)
 
         def work(lease: Lease) -> Cached:
-            return fetch.get(self.cache, self.registry, image, lease, leader, refresh=refresh)
+            return fetch.get(self.cache, self.registry, image, lease, leader, refresh=refresh, layers=layers)
 
         # With no cluster file there is no epilog, and no container that goes on reading the file.
         with fetch.leased(self.cache, work, leader if self.managed else None, self.deadline) as cached:

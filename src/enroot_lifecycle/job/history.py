@@ -18,7 +18,7 @@ from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import Record
-from enroot_lifecycle.stack import pyxis
+from enroot_lifecycle.stack import pyxis, reference
 from enroot_lifecycle.state import events, fallbacks, outcomes, records
 from enroot_lifecycle.state.node import Node
 
@@ -94,7 +94,8 @@ class History:
         # Reading a process's arguments waits for its memory, which a hung file system can hold.
         with suppress(Failure):
             found += in_child(lambda: _steps(live), Deadline(PROCESS_SECONDS), "reading the process table")
-        return found
+        reports = [event for event in self.events(jobs) if event["action"] == fallbacks.PROGRESS]
+        return [_with_progress(event, reports) for event in found]
 
     def _requests(self, record: Record) -> Iterator[Event]:
         uid, job, settings = record.uid, record.run.job, self.node.settings
@@ -111,6 +112,15 @@ class History:
             if typed not in said:
                 reason = "the job requested it, and starts when the prolog has made it"
                 yield events.entry("prolog", uid, job, MAKING, typed, reason, seconds)
+
+
+def _with_progress(work: Event, reports: Sequence[Event]) -> Event:
+    with suppress(Failure):
+        image = reference.identity(work.get("image", ""))
+        for report in reversed(reports):
+            if report["uid"] == work["uid"] and f"{report.get('image')}@".startswith(f"{image}@"):
+                return work | {"reason": f"{work['reason']}; {report['reason']}"}
+    return work
 
 
 def _steps(live: Sequence[Record]) -> list[Event]:
@@ -132,6 +142,12 @@ def _steps(live: Sequence[Record]) -> list[Event]:
                     "job", uid, record.run.job, action, name, "the job waits for it", seconds, **more
                 )
                 found[process.pid] = (process.ppid(), event)
+    # The wrapper's `create` is given only a link, and its child knows the image.
+    for parent, event in found.values():
+        if event["action"] == FETCHING and parent in found:
+            found[parent][1].update(
+                {key: event[key] for key in ("action", "image", "digest") if key in event}
+            )
     # The wrapper and enroot are scripts, which run copies of themselves.
     return [event for parent, event in found.values() if parent not in found]
 

@@ -16,6 +16,9 @@ from enroot_lifecycle.state.fallbacks import PROGRESS
 
 T = TypeVar("T")
 
+# After these, an import would do no better.
+FINAL = (BadLayer, Denied, PassingFault)
+
 
 def with_image(context: UserContext, image: str, job: int, use: Callable[[int], T]) -> T:
     """`use` asks the service for something, with the open list of layers; or file, if a cache has one.
@@ -27,8 +30,8 @@ def with_image(context: UserContext, image: str, job: int, use: Callable[[int], 
         cached = fetch.get(context.cache, context.registry, image, context.lease(leader), leader, layers=True)
         log = partial(context.log_fetch, leader, image=image, file=cached.path, began=began)
         with open(cached.path, "rb") as file:
-            result, summary = _sending(context, image, job, cached.path, lambda: use(file.fileno()), log)
-    except (BadLayer, Denied, PassingFault):
+            result, summary = sending(context, image, job, cached.path, lambda: use(file.fileno()), log)
+    except FINAL:
         raise
     except (OSError, Failure) as error:
         raise client.Unserved(explain(error).message) from None
@@ -42,7 +45,7 @@ def with_image(context: UserContext, image: str, job: int, use: Callable[[int], 
     return result
 
 
-def _sending(
+def sending(
     context: UserContext,
     image: str,
     job: int,
@@ -50,6 +53,7 @@ def _sending(
     use: Callable[[], T],
     log: Callable[[str, str], None],
 ) -> tuple[T, str]:
+    """Call `use`, and send the layers that it finds lacking. Returns also an account of those."""
     try:
         return use(), ""
     except client.Lacks as lacks:

@@ -1,4 +1,4 @@
-"""Makes an image ready on many nodes: one imports it, sbcast carries it, and each unpacks it."""
+"""Makes an image ready on many nodes: one fetches it, sbcast carries it, and each unpacks it."""
 
 import json
 import os
@@ -62,8 +62,9 @@ def stage(
     choice: stage_nodes.Choice,
     cluster_args: Sequence[str],
     on_phase: Tell,
+    layers: bool,
 ) -> dict[str, Result]:
-    """Each node's result."""
+    """Each node's result. Without `layers`, the nodes' steps need a registry's image as a file."""
     left_out = {node: Result(FAILED, f"the node is {state}") for node, state in choice.unusable.items()}
     left_out |= {node: Result(SKIPPED, f"the node is {state}") for node, state in choice.skipped.items()}
     if choice.is_empty:
@@ -82,7 +83,7 @@ def stage(
         if reference.is_file(image):
             staging.stage_file(stage_nodes.expand(hostlist), image, local)
         else:
-            staging.stage_reference(stage_nodes.expand(hostlist), image)
+            staging.stage_reference(stage_nodes.expand(hostlist), image, layers)
     return left_out | staging.results
 
 
@@ -96,19 +97,38 @@ class Staging:
         self.cluster_args, self.on_phase = cluster_args, on_phase
         self.results: dict[str, Result] = {}
 
-    def stage_reference(self, all_nodes: list[str], image: str) -> None:
-        found = self._ask(all_nodes, "survey", {"image": image}, "Looking", LOOK_SECONDS)
+    def stage_reference(self, all_nodes: list[str], image: str, layers: bool) -> None:
+        found = self._ask(all_nodes, "survey", {"image": image, "layers": layers}, "Looking", LOOK_SECONDS)
         for nodes in _alike(found):
-            if source := self._import(image, sorted(nodes, key=lambda node: -found[node]["confirmed"])):
-                node, fetched = source
-                order = {"image": image, **fetched}
-                self._deliver([other for other in nodes if other != node], order, found[node]["cache"], node)
-                self._unpack(nodes, order)
+            nodes.sort(key=lambda node: (-found[node]["confirmed"], node))
+            order = {"image": image, "layers": found[nodes[0]]["layers"], "job": self.job.job}
+            if source := self._import(nodes, "fetch", order):
+                (node, fetched), cache = source, found[nodes[0]]["cache"]
+                self._deliver(
+                    [other for other in nodes if other != node], order := order | fetched, cache, node
+                )
+                self._unpack(nodes, self._deliver_layers(nodes, order, cache) if order["layers"] else order)
 
-    def _import(self, image: str, nodes: list[str]) -> tuple[str, Answer] | None:
+    def _deliver_layers(self, nodes: list[str], order: Order, cache: str) -> Order:
+        """One node downloads all that any lacks. Nodes that lack the same ones are sent them together."""
+        groups: dict[tuple[int, ...], list[str]] = {}
+        for node, answer in self._ask(nodes, "lacks", order, "Looking in the stores", LOOK_SECONDS).items():
+            groups.setdefault(tuple(answer["places"]), []).append(node)
+        wanted = sorted({place for places in groups for place in places})
+        if not (wanted and (source := self._import(nodes, "download", order | {"places": wanted}))):
+            return order
+        node, sizes = source[0], dict(zip(wanted, source[1]["sizes"], strict=True))
+        for places in filter(None, groups):
+            theirs = order | {"places": places, "size": sum(sizes[place] for place in places)}
+            self._deliver([other for other in groups[places] if other != node], theirs, cache, node)
+        return order | {"source": node}
+
+    def _import(self, nodes: list[str], action: str, order: Order) -> tuple[str, Answer] | None:
         """The node that now has it. One failure may be a node's own; two are taken for the image's."""
+        if not (nodes := self._pending(nodes)):
+            return None
         for node in nodes[:2]:
-            if fetched := self._ask([node], "fetch", {"image": image}, "", PATIENCE_SECONDS):
+            if fetched := self._ask([node], action, order, "", PATIENCE_SECONDS):
                 return node, fetched[node]
         cause = self.results[node]
         self._fail(nodes, f"the import on {node} failed: {cause.reason}", cause.hint)
@@ -144,7 +164,7 @@ class Staging:
                 if not all("step" in said.get(node, {}) for node in nodes):
                     nodes = [node for node in nodes if node not in said or "step" in said[node]]
                     continue
-                self.on_phase(f"Sending the image to {(hostlist := stage_nodes.fold(nodes))}")
+                self.on_phase(f"Sending {_load_of(order)} to {(hostlist := stage_nodes.fold(nodes))}")
                 job = self.job.leader if self.job.group is None else f"{self.job.leader}+{self.job.group}"
                 target = delivery.landing_file(cache, order["token"])
                 try:
@@ -241,11 +261,17 @@ class Staging:
         self.results |= dict.fromkeys(nodes, Result(FAILED, reason, hint))
 
 
+def _load_of(order: Order) -> str:
+    if "places" in order:
+        return f"{len(order['places'])} layer(s)"
+    return "the list of layers" if order.get("layers") else "the image"
+
+
 def _alike(found: dict[str, Answer]) -> list[list[str]]:
-    """The groups of nodes that one sbcast can serve: with one image, written to one path."""
-    groups: dict[tuple[str, str], list[str]] = {}
+    """The groups of nodes that one sbcast can serve: with one image in one form, written to one path."""
+    groups: dict[tuple[object, ...], list[str]] = {}
     for node, answer in found.items():
-        groups.setdefault((answer["machine"], answer["cache"]), []).append(node)
+        groups.setdefault((answer["machine"], answer["cache"], answer.get("layers")), []).append(node)
     return list(groups.values())
 
 

@@ -4,21 +4,26 @@ import copy
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from enroot_lifecycle.config.settings import in_bytes
 from enroot_lifecycle.errors import Failure, explain
-from enroot_lifecycle.images import delivery
+from enroot_lifecycle.images import delivery, fetch, layer_list, leases
+from enroot_lifecycle.images.blobs import Blobs
+from enroot_lifecycle.images.cache_layout import LEASED, LIST
 from enroot_lifecycle.images.file import SUPERBLOCK, ImageFile, opened
-from enroot_lifecycle.job import reply, stage_nodes
+from enroot_lifecycle.job import layered, reply, stage_nodes
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.space import space_at
+from enroot_lifecycle.policy.facts import EXTRACT
 from enroot_lifecycle.provision import client
+from enroot_lifecycle.provision.upload import Upload, places_in
 from enroot_lifecycle.stack import reference
 from enroot_lifecycle.store.layout import choose_place
 from enroot_lifecycle.text import digest, size
@@ -27,7 +32,8 @@ from enroot_lifecycle.text import digest, size
 BLOCK_SECONDS = 120
 ASK_THE_ADMIN = "ask the admin to run `enroot-lifecycle doctor` on those nodes"
 
-# A task's input: the `image`, and what the steps before it have learnt.
+# A task's input: the `image`, and what the steps before it have learnt. With `layers`, the image's file is
+# the list of those. With `places` in that list, those layers are sent and received in place of the file.
 Order = dict[str, Any]
 
 
@@ -57,61 +63,155 @@ class Task:
     def survey(self) -> dict[str, Any]:
         found = {"machine": os.uname().machine, "cache": self.context.cache.directory}
         if not reference.is_file(image := self.order["image"]):
-            return found | {"confirmed": self._confirmed(image)}
+            return found | {"confirmed": self._confirmed(image), "layers": self._takes_layers()}
         try:
             with opened(image) as file:
                 return found | {"fingerprint": fingerprint(file)}
         except Failure as error:
             return found | {"unseen": error.message}
 
+    def _takes_layers(self) -> bool:
+        """Otherwise a file in its cache still spares its steps the import."""
+        with suppress(client.Unserved):
+            self._require_service()
+            return self.order["layers"] and self.context.settings.precreate.strategy != EXTRACT
+        return False
+
     def fetch(self) -> dict[str, Any]:
-        with self.context.image_file(self.order["image"], None) as path:
+        try:
+            return self._fetch(self.order["layers"])
+        except Failure as error:
+            if isinstance(error, layered.FINAL) or not self.order["layers"]:
+                raise
+            self.context.tell(f"it is imported as a file, since {error.message}")
+            return self._fetch(False)
+
+    def _fetch(self, layers: bool) -> dict[str, Any]:
+        with self.context.image_file(self.order["image"], None, layers=layers) as path:
             found = {"digest": delivery.digest_of(path), "size": os.stat(path).st_size}
-            return found | {"confirmed": self._confirmed(self.order["image"])}
+            return found | {"confirmed": self._confirmed(self.order["image"]), "layers": _is_list(path)}
 
     def _confirmed(self, image: str) -> float:
-        known = self.context.cache.meanings(reference.parse(image))
+        known = self.context.cache.meanings(reference.parse(image), self.order["layers"])
         return known[0].confirmed if known else 0
 
     def _file(self, arrived: str | None = None) -> AbstractContextManager[str]:
         """The image as the sender had it. A thousand nodes must not each ask the registry."""
         context, said = copy.copy(self.context), (self.order.get("digest"), self.order.get("confirmed", 0))
         context.registry, context.tell = delivery.Delivery(context.registry, *said, arrived), lambda _: None
-        return context.image_file(self.order["image"], None)
+        return context.image_file(self.order["image"], None, layers=self.order.get("layers", False))
+
+    @contextmanager
+    def _layers(self) -> Iterator[Upload]:
+        context, wanted = self.context, reference.parse(self.order["image"])
+        with self._file() as path:
+            blobs = Blobs(context.cache, context.registry, wanted, path)
+            yield Upload(layer_list.at(path), blobs, self.order["job"], context.registry.on_phase)
+
+    def _lease(self) -> leases.Lease:
+        """It keeps a layer in the cache from one task to the next."""
+        self.context.cache.leave_sign(LEASED, self.order["job"])
+        return leases.for_job(self.order["job"])
+
+    def lacks(self) -> dict[str, Any]:
+        """The places of the layers that the store lacks, but for enroot's own, which is in the list."""
+        with self._file() as path, open(path, "rb") as file:
+            try:
+                if _is_list(path):
+                    client.stock(self.order["job"], file.fileno())
+            except client.Lacks as lacks:
+                return {"places": [place for place in places_in(str(lacks)) if place]}
+        return {"places": []}
+
+    def download(self) -> dict[str, Any]:
+        with self._layers() as upload, fetch.naming(self.order["image"]) as wanted:
+            upload.download(self.order["places"], self._lease())
+            if counts := upload.blobs.downloaded:
+                self.context.tell(
+                    f"{wanted}: downloaded {size(sum(counts.values()))} for {len(counts)} layer(s)"
+                )
+            return {
+                "sizes": [_size(upload.blobs.file(upload.digests[each])) for each in self.order["places"]]
+            }
 
     def send(self) -> dict[str, Any]:
-        with self._file() as path:
-            broadcast(path, self.order["step"], self.order["nodes"], self.order["target"])
+        step, nodes, target = (self.order[key] for key in ("step", "nodes", "target"))
+        if "places" not in self.order:
+            with self._file() as path:
+                broadcast(path, step, nodes, target)
+            return {}
+        with self._layers() as upload:
+            for place in self.order["places"]:
+                broadcast(upload.blobs.file(upload.digests[place]), step, nodes, f"{target}.{place}")
         return {}
 
     def receive(self) -> dict[str, Any]:
+        if "places" in self.order:
+            return self._receive_layers()
         with suppress(delivery.Absent), self._file():
             return {}
+        with self._landed() as file:
+            if file:
+                with self._file(file):
+                    pass
+        return {}
+
+    def _receive_layers(self) -> dict[str, Any]:
+        with self._layers() as upload:
+            digests = {place: upload.digests[place] for place in self.order["places"]}
+            if not all(os.path.exists(upload.blobs.file(digest)) for digest in digests.values()):
+                with self._landed() as file:
+                    for place in digests if file else ():
+                        upload.blobs.keep(digests[place], self._lease(), f"{file}.{place}")
+        return {}
+
+    @contextmanager
+    def _landed(self) -> Iterator[str | None]:
+        """Once all has come. None if another node takes it in for this one."""
         whole = self.order["size"]
         with delivery.landing(self.context.cache.directory, self.order["token"], whole) as file:
-            if not file:
-                return {}
-            reply.send(result={"step": os.environ["SLURM_STEP_ID"]})
-            while not self.sent.wait(1):
-                if os.environ.get("SLURM_NODEID") == "0" and (come := _size(file)):
-                    self.context.registry.on_phase(f"Received {come * 10 // whole * 10}% of {size(whole)}")
-            if _size(file) != whole:
-                raise Failure("sbcast left only a part of the image", "stage it again")
-            with self._file(file):
-                return {}
+            if file:
+                reply.send(result={"step": os.environ["SLURM_STEP_ID"]})
+                while not self.sent.wait(1):
+                    if os.environ.get("SLURM_NODEID") == "0" and (come := _size_beside(file)):
+                        self.context.registry.on_phase(
+                            f"Received {come * 10 // whole * 10}% of {size(whole)}"
+                        )
+                if _size_beside(file) != whole:
+                    raise Failure("sbcast left only a part of the image", "stage it again")
+            yield file
+
+    def _stock_layers(self) -> str:
+        with self._layers() as upload, open(upload.layers.path, "rb") as file:
+            stock = partial(client.stock, self.order["job"], file.fileno())
+            way, _ = layered.sending(
+                self.context, self.order["image"], upload.job, file.name, stock, lambda *_: None
+            )
+            # The node that downloaded them keeps them, for the nodes that are staged later.
+            here = os.environ["SLURMD_NODENAME"]
+            drop = not upload.blobs.keeps_them and self.order.get("source", here) != here
+            for each in upload.digests[1:]:
+                upload.blobs.release(each, self._lease(), drop)
+            return way
 
     def unpack(self) -> dict[str, Any]:
         settings = self.context.settings
-        with self._file() as path, opened(path) as image:
+        with self._file() as path:
             self._require_service()
-            way = client.stock(self.order["job"], image.fd)
+            if self.order.get("layers") and _is_list(path):
+                way = self._stock_layers()
+            else:
+                with opened(path) as image:
+                    way = client.stock(self.order["job"], image.fd)
         cache = self.context.cache.directory
         found = {"way": way, "path": path}
         mounts = MountTable()
         in_ram = mounts.covering(os.path.realpath(choose_place(settings.paths, mounts))).kind in IN_RAM
         if way != "trusted" and in_ram and settings.store.budget is None:
             return found | {"temporary": "the store is in RAM, and has no store.budget"}
-        if path.startswith(cache) and image.size > in_bytes(settings.images.budget, space_at(cache).capacity):
+        if path.startswith(cache) and _size(path) > in_bytes(
+            settings.images.budget, space_at(cache).capacity
+        ):
             return found | {"temporary": "the image is larger than images.budget"}
         return found
 
@@ -124,6 +224,14 @@ class Task:
 
 def _size(file: str) -> int:
     return os.stat(file).st_size if os.path.exists(file) else 0
+
+
+def _size_beside(file: str) -> int:
+    return sum(_size(each.path) for each in os.scandir(os.path.dirname(file)))
+
+
+def _is_list(path: str) -> bool:
+    return path.endswith(f"/{LIST}")
 
 
 def _follow_input(sent: threading.Event, main: int) -> None:

@@ -101,7 +101,8 @@ class Pull:
             return upload.summary()
 
         def log(progress: str) -> None:
-            node.journal.log(account.uid, job or None, fallbacks.PROGRESS, layers.shown, progress)
+            image = reference.identity(self.image)
+            node.journal.log(account.uid, job or None, fallbacks.PROGRESS, "an image", progress, image=image)
 
         with (
             slots.take(node.state, account.uid, self.image, deadline),

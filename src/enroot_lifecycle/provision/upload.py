@@ -6,18 +6,22 @@ import base64
 import json
 import os
 import shutil
+import signal
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import IO
 
 from enroot_lifecycle import text
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.blobs import Blobs
 from enroot_lifecycle.images.layer_list import BadLayer, LayerList
-from enroot_lifecycle.linux import pipes
+from enroot_lifecycle.images.leases import Lease
+from enroot_lifecycle.linux import pipes, programs
 from enroot_lifecycle.provision import client
 
 # By the first bytes, since one image can mix them and a media type can be wrong. The quickest comes first.
@@ -26,11 +30,17 @@ MAGIC_BYTES = 4
 # A second one is for what has been evicted during the first.
 ROUNDS = 2
 FEWEST_AT_ONCE, MOST_AT_ONCE = 4, 16
-FIRST_REPORT_SECONDS, LAST_REPORT_SECONDS = 5, 60
+# Reports come after that many seconds, or a quarter of the wait so far: a job's log has room for few.
+REPORT_SECONDS = 5
 
 
 class _CalledOff(Exception):
     """Another layer has failed."""
+
+
+def places_in(lacking: str) -> list[int]:
+    """`lacking` is the service's word on which layers it needs."""
+    return list(map(int, lacking.split()[1:]))
 
 
 class Upload:
@@ -38,35 +48,40 @@ class Upload:
         """`tell` is given the progress, once the wait is long."""
         self.layers, self.blobs, self.job, self.tell = layers, blobs, job, tell
         self.read: dict[int, int] = {}  # how much of each layer's download, by its place in the list
-        self._done: set[int] = set()
         self._called_off = threading.Event()
+        with open(layers.path, "rb") as file:
+            rest = json.loads(file.read().split(b"\n", 3)[3])
+        self.digests: list[str] = rest["blobs"]
+        self._top = base64.b64decode(rest["top"])
 
     def summary(self) -> str:
         count, sent = len(self.layers.diff_ids) - 1, len(self.read)
-        fetched = f"downloaded {text.size(self.blobs.downloaded)}"
-        if cached := sum(self.read.values()) - self.blobs.downloaded:
-            fetched += f" and read {text.size(max(0, cached))} from the cache"
+        fetched = f"downloaded {text.size(downloaded := sum(self.blobs.downloaded.values()))}"
+        if (cached := sum(self.read.values()) - downloaded) > 0:
+            fetched += f" and read {text.size(cached)} from the cache"
         return f"{fetched} for {sent} layer(s), and reused {count - sent} of {count}"
 
     def send(self, lacking: str) -> None:
-        """`lacking` is the service's word on which layers it needs."""
-        kind, *words = lacking.split()
-        places = sorted(map(int, words), key=lambda place: -self.layers.sizes[place])
-        with open(self.layers.path, "rb") as file:
-            self._rest = json.loads(file.read().split(b"\n", 3)[3])
-        at_once = min(
-            max(len(os.sched_getaffinity(0)), FEWEST_AT_ONCE), MOST_AT_ONCE, self.blobs.connections()
-        )
-        pool, pause = ThreadPoolExecutor(at_once), FIRST_REPORT_SECONDS
+        self._for_each(places_in(lacking), partial(self._send_one, lacking.split()[0]))
+
+    def download(self, places: Iterable[int], lease: Lease) -> None:
+        """Only into the cache."""
+        self._for_each(places, lambda place: self.blobs.keep(self.digests[place], lease))
+
+    def _for_each(self, places: Iterable[int], work: Callable[[int], None]) -> None:
+        cpus, began = len(os.sched_getaffinity(0)), time.monotonic()
+        pool = ThreadPoolExecutor(min(max(cpus, FEWEST_AT_ONCE), MOST_AT_ONCE, self.blobs.connections()))
         try:
-            running = {pool.submit(self._send_one, place, kind) for place in places}
+            largest_first = sorted(places, key=lambda place: -self.layers.sizes[place])
+            tasks = {place: pool.submit(work, place) for place in largest_first}
+            running = set(tasks.values())
             while running:
+                pause = max(REPORT_SECONDS, (time.monotonic() - began) / 4)
                 done, running = wait(running, pause, FIRST_EXCEPTION)
                 for each in done:
                     each.result()
                 if running:
-                    self._report(places)
-                    pause = min(2 * pause, LAST_REPORT_SECONDS)
+                    self._report({place: task.done() for place, task in tasks.items() if place})
         except BaseException:
             self._called_off.set()
             self.blobs.call_off()
@@ -74,33 +89,42 @@ class Upload:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _report(self, places: list[int]) -> None:
-        sizes = self.layers.sizes
-        come = sum(sizes[place] if place in self._done else self.read.get(place, 0) for place in places)
-        whole, done = sum(sizes[place] for place in places), len(self._done.intersection(places))
-        self.tell(f"{text.size(come)} of {text.size(whole)} have come, and {done} of {len(places)} layers")
+    def _report(self, done: dict[int, bool]) -> None:
+        def come(place: int) -> int:
+            so_far = max(self.read.get(place, 0), self.blobs.downloaded.get(self.digests[place], 0))
+            return self.layers.sizes[place] if done[place] else so_far
 
-    def _send_one(self, place: int, kind: str) -> None:
+        part, whole = sum(map(come, done)), sum(self.layers.sizes[place] for place in done)
+        layers = f"{sum(done.values())} of {len(done)} layer(s)"
+        self.tell(f"{text.size(part)} of {text.size(whole)} have come, and {layers}")
+
+    def _send_one(self, kind: str, place: int) -> None:
+        if verdict := self._offer(kind, place):
+            if not self.blobs.drop_if_damaged(self.digests[place]):
+                raise BadLayer(*verdict)
+            self.read.pop(place, None)
+            self._send_one(kind, place)
+
+    def _offer(self, kind: str, place: int) -> list[str]:
+        """What the service has found wrong with the layer, if anything."""
         reading, writing = os.pipe()
         pipes.widen(writing)
         request = "layer", self.job, self.layers.diff_ids[place], kind, self.layers.shown
         with ExitStack() as held:
             service = held.enter_context(open(writing, "wb"))
             with open(reading, "rb"):
-                blob = held.enter_context(self.blobs.opened(self._rest["blobs"][place])) if place else None
+                blob = held.enter_context(self.blobs.opened(self.digests[place])) if place else None
                 call = held.enter_context(client.Call(*request, fd=reading))
-            if self._answer(call) == [client.SEND]:
-                # The service says why it has stopped reading.
-                with suppress(BrokenPipeError), service:
-                    if blob:
-                        with _Decompressor(service) as stream:
-                            blob(lambda source: self._counted(place, stream.take(source)))
-                    else:
-                        service.write(base64.b64decode(self._rest["top"]))
-                if verdict := self._answer(call):
-                    self.blobs.forget(self._rest["blobs"][place])
-                    raise BadLayer(*verdict)
-        self._done.add(place)
+            if self._answer(call) != [client.SEND]:
+                return []
+            # The service says why it has stopped reading.
+            with suppress(BrokenPipeError), service:
+                if blob:
+                    with _Decompressor(service) as stream:
+                        blob(lambda source: self._counted(place, stream.take(source)))
+                else:
+                    service.write(self._top)
+            return self._answer(call)
 
     def _answer(self, call: client.Call) -> list[str]:
         while (fields := call.hear()) is None:
@@ -151,7 +175,14 @@ class _Decompressor:
         process = subprocess.Popen(
             [program, "-dc"], stdin=subprocess.PIPE, stdout=self._output, stderr=subprocess.DEVNULL
         )
+        self._held.callback(_require_not_killed, process, os.path.basename(program))
         stdin = self._held.enter_context(process).stdin
         assert stdin
         pipes.widen(stdin.fileno())
         return stdin
+
+
+def _require_not_killed(process: subprocess.Popen[bytes], name: str) -> None:
+    """The service would take its short output for the image's fault."""
+    if process.returncode < 0 and process.returncode != -signal.SIGPIPE:
+        raise Failure(f"{name} was {programs.killed_by(-process.returncode)}")

@@ -43,6 +43,10 @@ class Pyxis:
         return self.entry.options.get("runtime_path", "/run/pyxis")
 
     @property
+    def uses_squashfuse(self) -> bool:
+        return self.entry.options.get("use_squashfuse") in YES
+
+    @property
     def refuses_importer(self) -> bool:
         """slurmd does not start with an option that Pyxis does not know."""
         return bool(self.version and self.version < OPTIONS["importer"][1])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 PREFIX = ".enroot-lifecycle-log."
 MAX_BYTES = 32 << 10
-MAX_LINES = 200
+MAX_LINES, MAX_PROGRESS_LINES = 200, 80
 # In place of an id, for what an owner did outside a job's work. The next epilog or sweep takes that file.
 NO_JOB = 0
 STEPS_IMAGE = "the image of step"
@@ -62,7 +62,8 @@ def with_digest(image: str, file: str) -> str:
 def append_fetch(data: str, job: int, action: str, image: str, file: str, how: str, seconds: float) -> None:
     """Only the start of the file is read, so a job of many steps must not fill it with one line."""
     image = with_digest(image, file)
-    if all((each.get("image"), each["reason"]) != (image, how) for each in read(data, os.geteuid(), job)):
+    noted = [(each.get("image"), each["reason"]) for each in read(data, os.geteuid(), job)]
+    if (image, how) not in noted and (action != PROGRESS or len(noted) < MAX_PROGRESS_LINES):
         name = f"{STEPS_IMAGE} {os.environ.get('SLURM_STEP_ID', 'batch')}"
         append(data, job, action, name, how, seconds, image)
 

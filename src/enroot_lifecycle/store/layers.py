@@ -36,7 +36,8 @@ STILL_SECONDS = 10
 
 def key_of(diff_id: str, owner: Account | None) -> str:
     """With an owner, of an entry that has their uid and gid, for a node with no idmapped mounts."""
-    return digest(f"{owner.uid}:{owner.gid}:{diff_id}", 64) if owner else diff_id
+    # Shorter than a diff id, or whoever sent this very text as a layer would be given the owner's.
+    return digest(f"{owner.uid}:{owner.gid}:{diff_id}", 56) if owner else diff_id
 
 
 def is_shown(store: Store, uid: int, entry: str) -> bool:
