@@ -3,7 +3,7 @@
 import pytest
 
 from harness import squashfuse
-from harness.product import deploy, logged, serve
+from harness.product import deploy, logged, network_directory, serve
 from harness.registry import Registry
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
@@ -56,11 +56,16 @@ def test_stage_unpacks_what_the_kernel_cannot_mount_from_the_sites_cache(lab, co
     assert (made(lab, image, user=BEN)["strategy"], lab.registry.requests("blobs")) == (strategy, downloads)
 
 
+@pytest.mark.needs("bindfs")
 def test_what_one_member_stages_serves_the_team(lab):
-    lab.deploy(images={"cache": f"{lab.shared}/team-$(id -g)"}, precreate=LAZY)
+    lab.deploy(images={"cache": f"{network_directory(lab)}/team-$(id -g)"}, precreate=LAZY)
     assert command(lab, "stage", image := push(lab, "team"), "-N2", user=ANA) == "n[1-2]: ready: unpacked"
-    downloads = lab.registry.requests("blobs")
-    assert (made(lab, image, user=BEN)["strategy"], lab.registry.requests("blobs")) == ("layers", downloads)
+    # The configuration and the layer
+    assert len(downloads := lab.registry.requests("team/blobs")) == 2
+    assert (
+        made(lab, image, user=BEN)["strategy"] == "layers"
+        and lab.registry.requests("team/blobs") == downloads
+    )
 
 
 def test_an_image_that_the_team_has_as_a_file_is_staged_as_that(lab):

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.layers import layer
-from harness.product import deploy, logged, serve
+from harness.product import deploy, logged, network_directory, serve
 from harness.registry import Registry
 from lab.cluster import Lab
 from lab.images import busybox_tree
@@ -28,10 +28,16 @@ def push(lab, name):
     return lab.registry.push(lab.tree, f"app:{name}", layer("etc", ("etc/release", f"{name}\n")))
 
 
+def errors(lab):
+    return (lab.shared / f"errors-{lab.latest}").read_text()
+
+
 def run_job(lab, script, *options, **who):
     """The lines that it prints, and how its containers on n1 were made."""
-    job = lab.sbatch(f"set -e; rm -f errors; exec 2>errors\n{script}", *options or ["-wn1"], **who)
-    assert lab.wait(job) == "COMPLETED", (lab.shared / "errors").read_text()
+    lab.latest = job = lab.sbatch(
+        f"set -e; exec 2>errors-$SLURM_JOB_ID\n{script}", *options or ["-wn1"], **who
+    )
+    assert lab.wait(job) == "COMPLETED", errors(lab)
     return lab.output(job).splitlines(), [event["strategy"] for event in logged(lab, "n1", job, "made")]
 
 
@@ -41,7 +47,7 @@ def test_a_request_ensure_and_warm_stand_on_layers(lab):
     assert run_job(lab, show("main_$SLURM_JOB_ID"), "-wn1", request) == (["request"], ["layers"])
     ensured = f"name=$(enroot-lifecycle ensure {push(lab, 'ensure')})\n{show('$name')}"
     assert run_job(lab, ensured) == (["ensure"], ["layers"])
-    assert "for 1 layer(s), and reused 1 of 2" in (lab.shared / "errors").read_text()
+    assert "for 1 layer(s), and reused 1 of 2" in errors(lab)
     for said in ("is now in", "is already in"):
         assert (
             said
@@ -64,8 +70,9 @@ def test_a_named_container_keeps_its_writes_and_can_be_saved(lab):
     assert run_job(lab, script) == (["mine", "mine"], ["store"])
 
 
+@pytest.mark.needs("bindfs")
 def test_nodes_that_share_a_cache_download_each_layer_once(lab, product):
-    deploy(lab, product, **ALWAYS, images={"cache": f"{lab.shared}/cache-$UID"})
+    deploy(lab, product, **ALWAYS, images={"cache": f"{network_directory(lab)}/$UID"})
     image, before = push(lab, "shared"), len(lab.registry.requests("blobs"))
     assert run_job(lab, f"srun --container-image={image} cat /etc/release", "-N2", user=BEN) == (
         ["shared"] * 2,
@@ -76,13 +83,13 @@ def test_nodes_that_share_a_cache_download_each_layer_once(lab, product):
     deploy(lab, product, **ALWAYS)
 
 
-@pytest.mark.pyxis("use_squashfuse")
-@pytest.mark.parametrize("more", ["", IMPORTER], ids=["plain", "importer"])
-def test_under_squashfuse_a_step_gets_a_file_and_a_named_one_layers(lab, more):
+@pytest.mark.pyxis("use_squashfuse", "importer")
+@pytest.mark.parametrize(("more", "layered"), [("", 2), (IMPORTER, 1)], ids=["plain", "importer"])
+def test_under_squashfuse_only_the_importers_unnamed_step_needs_a_file(lab, more, layered):
     lab.configure(plugstack=f"use_squashfuse=1 {more}")
     step = f"srun --container-image={push(lab, name := f'fuse{len(more)}')}"
     script = f"{step} --container-name=x_$SLURM_JOB_ID cat /etc/release\n{step} cat /etc/release"
-    assert run_job(lab, script) == ([name] * 2, ["layers"])
+    assert run_job(lab, script) == ([name] * 2, ["layers"] * layered)
     missing = lab.run([*f"{step}x".split(), "-wn1", "true"], user=ANA, check=False)
     assert (missing.returncode != 0, "no such image (404)" in missing.stderr) == (True, True)
     lab.wait_idle()

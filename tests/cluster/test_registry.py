@@ -10,7 +10,7 @@ import pytest
 
 from enroot_lifecycle.images import delivery
 from enroot_lifecycle.images.unprivileged import UIDS
-from harness.product import entries_on, finish_job, leftovers, logged, serve, start_job
+from harness.product import entries_on, finish_job, leftovers, logged, network_directory, serve, start_job
 from harness.registry import REAL
 from lab import features, installed
 from lab.users import ANA, BEN, CY, ROOT
@@ -343,8 +343,10 @@ def test_credentials_in_the_jobs_environment_serve_its_first_step(cluster, produ
     assert (leftovers(cluster, "n1"), os.listdir(cluster.path("n1", "/run/enroot/user-1500"))) == ([], [])
 
 
+@pytest.mark.needs("bindfs")
 def test_a_team_downloads_once_and_stands_on_the_same_entries(cluster, product, registry, push):
-    serve(cluster, product, images={"cache": f"{cluster.shared}/teams-$(id -g)"}, store={"budget": "50%"})
+    top = network_directory(cluster)
+    serve(cluster, product, images={"cache": f"{top}/teams-$(id -g)"}, store={"budget": "50%"})
     image = push("one")
     script = f"umask 077; srun --container-image={image} cat /etc/release 2>/dev/null"
     jobs = [cluster.sbatch(script, "-wn1", user=user) for user in (ANA, BEN)]
@@ -352,10 +354,10 @@ def test_a_team_downloads_once_and_stands_on_the_same_entries(cluster, product, 
     cluster.wait_idle()
     # The configuration and the layer; that layer, enroot's own, and their list
     assert (len(registry.requests("blobs")), len(entries_on(cluster, "n1"))) == (2, 3)
-    assert cluster.run(["ls", cluster.shared / "teams-600"], user=CY, check=False).returncode != 0
+    assert cluster.run(["ls", f"{top}/teams-600"], user=CY, check=False).returncode != 0
     status = cluster.run(["enroot-lifecycle", "status"], "n1").stdout
     assert image in status and "sha256" not in status
-    cluster.deploy(images={"cache": f"{cluster.shared}/teams-$(id -g)", "budget": "0"})
+    cluster.deploy(images={"cache": f"{top}/teams-$(id -g)", "budget": "0"})
     for user, name in ((BEN, "b:1"), (ANA, "c:1")):
         cluster.run(["enroot-lifecycle", "pull", push(name, name)], user=user)
     assert [(each["cache"], each["reference"]) for each in listed(cluster, BEN)] == [

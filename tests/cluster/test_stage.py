@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from harness.layers import layer
-from harness.product import entries_on, finish_job, logged, serve, start_job
+from harness.product import deploy, entries_on, finish_job, logged, serve, start_job
 from harness.registry import Registry
 from lab import installed
 from lab.cluster import Lab
@@ -115,10 +115,11 @@ def test_a_node_with_no_service_is_left_a_file_in_its_cache(lab):
     assert image in lab.run(["enroot-lifecycle", "images"], "n2", ANA).stdout
 
 
-@pytest.mark.pyxis("use_squashfuse")
-def test_where_pyxis_mounts_files_the_image_is_imported_once_and_sent_as_one(lab):
+@pytest.mark.pyxis("use_squashfuse", "importer")
+def test_where_pyxis_mounts_files_the_image_is_imported_once_and_sent_as_one(lab, product):
+    deploy(lab, product, enroot={"wrapper": True}, pyxis={"importer": True}, **LASTING)
     image = lab.registry.push(new_tree(lab, "fuse"), "app:fuse")
-    lab.configure(plugstack="use_squashfuse=1")
+    lab.configure(plugstack="use_squashfuse=1 importer=/usr/libexec/enroot-lifecycle/importer")
     try:
         assert stage(lab, image, "-wn[1-2]") == ["n[1-2]: ready: unpacked"]
         assert lab.complaints.count(": imported") == 1 and "Sending the image to n2 " in lab.complaints

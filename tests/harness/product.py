@@ -103,6 +103,16 @@ def remove_wrapper(lab):
         lab.run(["rm", "-f", PUBLIC_WRAPPER])
 
 
+def network_directory(lab):
+    """`lab.shared` looks like a node's own disk. This one does not, and each host has its own mount of it."""
+    if not (exported := lab.shared / "exported").exists():
+        exported.mkdir()
+        exported.chmod(0o1777)
+        for node in (None, *lab.nodes):
+            lab.run(["sh", "-c", f"mkdir -p /mnt/nfs && bindfs {exported} /mnt/nfs >/dev/null 2>&1"], node)
+    return "/mnt/nfs"
+
+
 def store_on(lab, node, place=STORE):
     """The path by which root reaches the node's store: beneath its cover, if it has one."""
     if not (seen := lab.path(node, place)).exists():

@@ -36,7 +36,8 @@ def stage(image: str, srun_options: tuple[str, ...], as_json: bool, cluster: str
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     pyxis = None if reference.is_file(image) else in_job.site_pyxis("use_squashfuse=0")
-    layers = not (pyxis and pyxis.uses_squashfuse)
+    # Pyxis mounts what an importer gives it, but not what it imports itself.
+    layers = not (pyxis and pyxis.uses_squashfuse and pyxis.entry.options.get("importer"))
     results = staging.stage(image, local, choice, in_job.cluster_args(cluster), in_job.Progress(), layers)
     groups = [(stage_nodes.fold(nodes), len(nodes), result) for nodes, result in staging.grouped(results)]
     if as_json:

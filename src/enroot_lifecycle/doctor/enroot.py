@@ -76,7 +76,8 @@ def squash_options(facts: Facts) -> Findings:
     conf, pyxis = facts.site.enroot_conf, facts.site.plugstack.pyxis
     options = conf.settings.get(key := "ENROOT_SQUASH_OPTIONS")
     is_default = not options or options.value.removesuffix(" -exit-on-error") == "-comp lzo -noD"
-    if not is_default or (pyxis and pyxis.entry.options.get("importer")):
+    wrapped = facts.cluster_path and facts.settings.enroot.wrapper
+    if not is_default or wrapped or (pyxis and pyxis.entry.options.get("importer")):
         return
     nodes = [
         node.options.get("cpus") or node.options.get("procs", "") for node in facts.site.slurm.all("NodeName")

@@ -144,7 +144,10 @@ class _Judge:
         """With no reason if they go the same way as requests."""
         facts, pyxis = self.facts, self.facts.site.plugstack.pyxis
         if pyxis and pyxis.uses_squashfuse:
-            return "fuse", "under use_squashfuse=1, Pyxis mounts the image unless the container has a name"
+            return (
+                "fuse",
+                "under use_squashfuse=1, Pyxis mounts an image file unless the container has a name",
+            )
         if not (facts.cluster_path and self.settings.enroot.wrapper):
             return "enroot", "each unpacks its own copy, since enroot.wrapper is not on"
         if why := self._found("wrapper-not-found", "package-closed"):
