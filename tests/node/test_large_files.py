@@ -164,7 +164,7 @@ def test_an_unpacking_gets_the_cpus_of_the_jobs_that_come_to_wait_for_it(site, s
         zip(os.sched_getaffinity(0), (JOB, 78), (ANA, BEN), strict=False)
     ):
         command = "taskset", "-c", cpu, service.wrapper_path, "create", "--name", f"pyxis_{job}.0", image
-        steps.append(site.spawn(*command, user=user, env=service._environment(job)))
+        steps.append(site.spawn(*command, user=user, env=service.environment(job)))
         until(lambda number=number: paced.cpus() == number + 1, f"{number + 1} CPU(s)")
     # The first job is suspended, and then cancelled.
     run("pkill", "-STOP", "--parent", steps[0].pid)
