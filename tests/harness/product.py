@@ -6,8 +6,10 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
-from enroot_lifecycle.setup.tree import RenderedFile, write_tree
+from enroot_lifecycle.config import file
+from enroot_lifecycle.setup import tree
 from enroot_lifecycle.store import layout
 from lab import installed
 
@@ -17,8 +19,6 @@ STORE = "/var/lib/enroot/.enroot-lifecycle-store"
 CHECKOUT = Path(__file__).resolve().parents[2]
 # Ordinary users must be able to run it, and the lab's nodes to see it.
 SYSTEM_PYTHON = "/usr/bin/python3"
-# Most labs get one of a few cluster files, and rendering takes half as long as starting the lab.
-_RENDERED = {}
 
 
 def install_product(venv, *more):
@@ -62,22 +62,17 @@ def toml(sections):
 
 
 def deploy(lab, product, **sections):
-    """Render the hooks in the lab and put them in place."""
-    key = (product, toml(sections))
-    if key not in _RENDERED:
-        _RENDERED[key] = _render(lab, *key)
-    write_tree(_RENDERED[key], lab.path(None, "/"))
+    """Render the hooks and put them in place."""
+    (cluster := lab.path(None, "/run/cluster.toml")).write_text(toml(sections))
+    tree.write_tree(rendered_by(product, cluster), lab.path(None, "/"))
     lab.run(["ln", "-sf", product / "enroot-lifecycle", "/usr/local/bin/"])
 
 
-def _render(lab, product, text):
-    lab.path(None, "/run/cluster.toml").write_text(text)
-    command = [product / "enroot-lifecycle", "render", "--cluster", "/run/cluster.toml", "--out", "/run/out"]
-    files = {path: lab.path(None, path) for path in lab.run(command).stdout.splitlines()}
-    return [
-        RenderedFile(path.removeprefix("/run/out"), file.read_text(), file.stat().st_mode & 0o777)
-        for path, file in files.items()
-    ]
+def rendered_by(product, cluster):
+    """What the installed `render` gives. Starting it would take half as long as starting a lab."""
+    [package] = product.parent.glob("lib/*/site-packages/enroot_lifecycle")
+    with patch.object(sys, "executable", str(product / "python")), patch.object(tree, "PACKAGE", package):
+        return tree.render(file.load(str(cluster)))
 
 
 def serve(lab, product, **sections):

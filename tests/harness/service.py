@@ -3,22 +3,19 @@
 import os
 import signal
 import socket
-import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 
-from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.provision.wire import VERSION, WORKING, Channel
 from enroot_lifecycle.setup import tree
 from enroot_lifecycle.state.directory import State
-from harness.product import WRAPPER_DIRECTORY
+from harness.product import WRAPPER_DIRECTORY, rendered_by
 from harness.site import PATH, run
 from lab import installed, linux
 from lab.users import ANA
@@ -92,9 +89,7 @@ class Service:
         Path(SOCKET).parent.mkdir(exist_ok=True)
         Path(SOCKET).unlink(missing_ok=True)
         # An ordinary user may be unable to run the Python that runs the tests.
-        [package] = product.parent.glob("lib/*/site-packages/enroot_lifecycle")
-        with patch.object(sys, "executable", str(product / "python")), patch.object(tree, "PACKAGE", package):
-            tree.write_tree(tree.render(file.load(str(site.cluster))), out := site.root / "installed")
+        tree.write_tree(rendered_by(product, site.cluster), out := site.root / "installed")
         self.wrapper_path = f"{out}{WRAPPER_DIRECTORY}/enroot"
         if (conf := installed.enroot_conf()).exists():
             run("mount", "--bind", out / "usr/share/enroot-lifecycle/enroot.conf", conf)
