@@ -287,3 +287,11 @@ def test_a_sites_own_script_and_a_users_bash_env_keep_their_effect(saves, shell)
     assert (ran.returncode, saves.compression()) == (0, "zstd"), ran.stderr
     assert ran.stderr.startswith("read\n") and not (saves.out / "gone").exists()
     assert (saves.out / "x.sqsh").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_closed_output_does_not_fail_a_save(saves):
+    saves.tool("closed", f'#!/bin/sh\nexec {saves.wrapper} "$@" >&-\n')
+    assert (saves.over_the_old(program=saves.site.bin / "closed").returncode, saves.compression()) == (
+        0,
+        "zstd",
+    )
