@@ -76,7 +76,8 @@ def _build_image(directory: Path) -> Path:
         (tree / name).mkdir()
     (tree / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
     (tree / "etc/group").write_text("root:x:0:\n")
-    programs.run(["mksquashfs", str(tree), str(image), "-all-root", "-no-xattrs", "-no-progress"], deadline)
+    options = ["-all-root", "-no-xattrs", "-no-progress", "-noD", "-noF"]
+    programs.run(["mksquashfs", str(tree), str(image), *options], deadline)
     return image
 
 
