@@ -14,6 +14,7 @@ from typing import TypeVar
 from lab import config, installed
 from lab.daemon import Daemon
 from lab.host import Argv, Host
+from lab.init import DAEMON_DIRECTORIES
 from lab.installed import missing, pyxis_plugin
 from lab.users import ANA, ROOT, User
 from lab.workspace import Workspace
@@ -139,6 +140,8 @@ class Lab:
         backing = f"/mnt/local/disk{len(self._hosts[node].disks)}"
         self.run(["mkfs.ext4", "-q", "-m0", "-b4096", "-i4096", backing, size], node)
         self.run(["mount", "--mkdir", "-o", "loop", backing, point], node)
+        # It may hide one of these, and be full at the next boot.
+        self.run(["mkdir", "-p", *DAEMON_DIRECTORIES], node)
         self._hosts[node].disks.append(point)
 
     def reboot(self, node: str, meanwhile: Callable[[], object] = lambda: None, noticed: bool = True) -> None:
