@@ -80,6 +80,8 @@ def test_nodes_that_share_a_cache_download_each_layer_once(lab, product):
     )
     # With the configuration
     assert len(lab.registry.requests("blobs")) == before + 3
+    kept = {path.name.partition("-")[0] for path in (lab.shared / "exported").glob("*/v1/[!pt]*")}
+    assert kept == {"image.blob", "image.layers"}
     deploy(lab, product, **ALWAYS)
 
 

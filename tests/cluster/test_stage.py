@@ -104,6 +104,13 @@ def test_each_layer_is_downloaded_once_and_sent_only_to_the_nodes_that_lack_it(l
     assert line.startswith("n[1-2]: failed: the import on ") and "no such image (404)" in line
 
 
+def test_an_image_with_an_unknown_manifest_is_staged_as_a_file(lab):
+    image = lab.registry.push(new_tree(lab, "odd"), "app:odd", rootfs={"type": "layers", "diff_ids": []})
+    assert stage(lab, image, "-wn[1-2]") == ["n[1-2]: ready: unpacked"]
+    assert "it is imported as a file, since" in lab.complaints
+    assert_ready(lab, image, "odd", ["n1", "n2"])
+
+
 def test_a_node_with_no_service_is_left_a_file_in_its_cache(lab):
     image = lab.registry.push(new_tree(lab, "unserved"), "app:unserved")
     lab.signal_service("n2")

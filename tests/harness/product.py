@@ -103,8 +103,10 @@ def network_directory(lab):
     if not (exported := lab.shared / "exported").exists():
         exported.mkdir()
         exported.chmod(0o1777)
+        # The hosts have one boot id, so each expects to see the others' locks.
+        bindfs = "bindfs --multithreaded --enable-lock-forwarding"
         for node in (None, *lab.nodes):
-            lab.run(["sh", "-c", f"mkdir -p /mnt/nfs && bindfs {exported} /mnt/nfs >/dev/null 2>&1"], node)
+            lab.run(["sh", "-c", f"mkdir -p /mnt/nfs && {bindfs} {exported} /mnt/nfs >/dev/null 2>&1"], node)
     return "/mnt/nfs"
 
 

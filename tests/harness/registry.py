@@ -43,7 +43,7 @@ class Registry:
         log = self.directory / "requests"
         return [line for line in log.read_text().splitlines() if pattern in line] if log.exists() else []
 
-    def push(self, tree, name, *more):
+    def push(self, tree, name, *more, **settings):
         """Returns the image's reference. `more` are tar archives, for layers on top of the tree's."""
         archives = [subprocess.check_output(["tar", "-C", tree, "--owner=0", "--group=0", "-c", "."]), *more]
         layout = self.directory / f"layout-{len(list(self.directory.iterdir()))}"
@@ -72,7 +72,7 @@ class Registry:
         layers = [blob("layer.v1.tar+gzip", gzip.compress(each, 1, mtime=0)) for each in archives]
         manifest = blob(
             "manifest.v1+json",
-            {"schemaVersion": 2, "config": blob("config.v1+json", config), "layers": layers},
+            {"schemaVersion": 2, "config": blob("config.v1+json", config | settings), "layers": layers},
         )
         (layout / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [manifest]}))
         (layout / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline, boot_id
-from enroot_lifecycle.linux.removal import clear
+from enroot_lifecycle.linux.removal import CLEAR_SECONDS, clear, delete, to_trash
 from enroot_lifecycle.stack.enroot import PassingFault
 
 SILENT_SECONDS = 90
@@ -117,9 +117,12 @@ class ImportLock:
 
     def release(self) -> None:
         # Out of the lock first, so that no waiter takes the holder for dead and clears a successor's.
-        if self.is_ours():
-            clear(self.path)
+        deadline, aside = Deadline(CLEAR_SECONDS), []
+        with suppress(FileNotFoundError):
+            aside = [to_trash(self.path, deadline)] if self.is_ours() else []
+        # NFS cannot delete a directory that holds an open file.
         os.close(self._alive)
+        delete(aside, deadline)
 
 
 def _is_free(fd: int) -> bool:
