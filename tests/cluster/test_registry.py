@@ -338,6 +338,8 @@ def test_credentials_in_the_jobs_environment_serve_its_first_step(cluster, produ
     log_in(cluster, directory="elsewhere", password="$SECRET")
     script = f"export ENROOT_CONFIG_PATH={ANA.home}/elsewhere SECRET=s3cret\n{SHOW}"
     assert output_of(cluster, script, "-wn1", f"--comment=enroot:main={image}") == "one\n"
+    # Two with no login for the request, which is not tried again as a file, and one before the step's
+    assert registry.requests("manifests").count("HEAD /v2/team/app/manifests/latest ") == 3
     assert "the prolog cannot see credentials" in logged(cluster, "n1", 1, "refused")[0]["reason"]
     cluster.wait_idle()
     assert (leftovers(cluster, "n1"), os.listdir(cluster.path("n1", "/run/enroot/user-1500"))) == ([], [])

@@ -117,7 +117,7 @@ def leased_for(
                 raise
             cache.leave_sign(DENIED, job)
             again = "the first step or `ensure`" if settings.enroot.wrapper else "`enroot-lifecycle ensure`"
-            raise Failure(
+            raise Denied(
                 f"{error.message}; the prolog cannot see credentials in the job's environment",
                 f"{again} will try again with them; if the job has none, {error.hint}",
             ) from None
