@@ -73,7 +73,7 @@ def metrics(node: Node, report: Report, versions: Mapping[str, str | None]) -> s
     if report.planner:
         report.planner.measure_all(containers)
         held["container"] = sum(map(report.planner.size_of, containers))
-    shortfalls = {d.point: report.shortfalls[d.point] for d in disks if d.point in report.shortfalls}
+    missing = [amount for point, amount in report.shortfalls.items() if any(d.point == point for d in disks)]
     running = {"version": str(versions["command"]), "mode": node.settings.cleanup.mode}
     families = [
         _written("info", "gauge", "The release, and cleanup.mode.", [("", running, 1)]),
@@ -100,12 +100,8 @@ def metrics(node: Node, report: Report, versions: Mapping[str, str | None]) -> s
             "The part of the used space that is in RAM.",
             sum(d.space.used for d in disks if d.in_ram),
         ),
-        _family(
-            "shortfall_bytes", "Space that could not be freed.", sum(a.size for a in shortfalls.values())
-        ),
-        _family(
-            "shortfall_inodes", "Inodes that could not be freed.", sum(a.inodes for a in shortfalls.values())
-        ),
+        _family("shortfall_bytes", "Space that could not be freed.", sum(a.size for a in missing)),
+        _family("shortfall_inodes", "Inodes that could not be freed.", sum(a.inodes for a in missing)),
         _family("freed_bytes_total", "Space freed.", counters["freed_bytes"]),
         _family("removed_total", "Things removed.", each("removed", KINDS[:7]), "kind"),
         _family("removal_failures_total", "Removals that failed.", counters["removal_failures"]),

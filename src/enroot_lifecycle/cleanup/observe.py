@@ -243,9 +243,8 @@ class Observer:
     def state_files(self) -> Iterator[Item]:
         """Those that can outlive their use: half-written files, and logs."""
         state = self.node.state
-        for directory, uid in (
-            {state.path: 0} | {state.user_directory(uid): uid for uid in state.users()}
-        ).items():
+        owners = {state.path: 0} | {state.user_directory(uid): uid for uid in state.users()}
+        for directory, uid in owners.items():
             for name in files.names_in(directory):
                 if name.startswith(files.TEMPORARY) or name in (events.FILE, events.OLDER):
                     busy = "it is being written" if files.is_being_written(name) else ""

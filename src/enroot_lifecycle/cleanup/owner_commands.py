@@ -106,14 +106,8 @@ class OwnerCommands:
             if not decision.remove:
                 self._refuse(decision)
             # Without root, the next epilog or sweep takes the overlay.
-            below = [
-                each
-                for each in planned.decisions
-                if self.as_root
-                and each.remove
-                and each.item.kind == "overlay"
-                and each.item.target == item.target
-            ]
+            overlays = (d for d in planned.decisions if d.remove and d.item.kind == "overlay")
+            below = [d for d in overlays if d.item.target == item.target] if self.as_root else []
             act.carry_out(observer, self.account, inventory, [decision, *below], self.deadline)
         if item.path in node.failures:
             self._note(item, "refused", node.failures[item.path])

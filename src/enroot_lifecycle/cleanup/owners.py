@@ -26,12 +26,8 @@ def _matching(observer: Observer, template: str) -> list[str]:
     paths = [""]
     for part in template.split("/")[1:]:
         if "{" in part:
-            paths = [
-                f"{path}/{name}"
-                for path in paths
-                for name in _names(observer, path)
-                if _pattern(part).fullmatch(name)
-            ]
+            fits = _pattern(part).fullmatch
+            paths = [f"{path}/{name}" for path in paths for name in _names(observer, path) if fits(name)]
         else:
             paths = [f"{path}/{part}" for path in paths]
     return paths

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from enroot_lifecycle.cleanup import keep_requests
@@ -90,23 +91,14 @@ class NodePlanner:
             return [item for store in stores for item in entries.entries_seen_by(store, only.account.uid)], []
         found = (item for store in stores for item in entries.every_entry(store, thorough=True))
         others = ((store, uid) for store in stores for uid in store.users() if uid not in self.owners)
-        return (
-            [item for item in found if only is None or list(item.users) == [only]],
-            [
-                item
-                for store, uid in others
-                for item in store.items(uid, self.node.state)
-                if item.kind == "overlay"
-            ],
-        )
+        judged = [item for item in found if only is None or list(item.users) == [only]]
+        theirs = (item for store, uid in others for item in store.items(uid, self.node.state))
+        return judged, [item for item in theirs if item.kind == "overlay"]
 
     def add_disk(self, directory: str) -> None:
-        try:
-            with open_directory(directory, self.observer.mounts) as cursor:
-                mount = self.observer.mounts.covering(cursor.path)
-                self.disks[cursor.status.st_dev] = Disk(mount.point, mount.kind, space_at(cursor.fd))
-        except (OSError, Failure):
-            pass
+        with suppress(OSError, Failure), open_directory(directory, self.observer.mounts) as cursor:
+            mount = self.observer.mounts.covering(cursor.path)
+            self.disks[cursor.status.st_dev] = Disk(mount.point, mount.kind, space_at(cursor.fd))
 
     def recorded_jobs(self) -> dict[int, int | None]:
         """Who is alive if the records of this boot are right."""
@@ -135,9 +127,8 @@ class NodePlanner:
             add(collect.with_shares(images, budget := collect.budget_of(settings, disk.space.capacity)))
             add(collect.victims(images, budget, "the store"))
             layers_budget = in_bytes(settings.cleanup.layers_budget, disk.space.capacity)
-            add(
-                collect.victims([d for d in here if d.item.kind == "layer"], layers_budget, "the layer cache")
-            )
+            layers = [d for d in here if d.item.kind == "layer"]
+            add(collect.victims(layers, layers_budget, "the layer cache"))
             if need := space.excess(disk.space, settings.cleanup):
                 # An overlay and its container's name may lie on different disks, and go only together.
                 below = {d.item.target for d in here if d.item.kind == "overlay"}
@@ -186,9 +177,8 @@ class NodePlanner:
             if item.size is None and (item.path, inodes) not in self._measured:
                 self._measured[item.path, inodes] = 0
                 if item.path not in self.observer.mounts.visible:
-                    wanted[item.directory][
-                        f"{item.name}/private/upper" if item.kind == "overlay" else item.name
-                    ] = item
+                    name = f"{item.name}/private/upper" if item.kind == "overlay" else item.name
+                    wanted[item.directory][name] = item
         for directory, named in wanted.items():
             for name, amount in measure(directory, list(named), self.deadline, inodes).items():
                 self._measured[named[name].path, inodes] = amount
@@ -197,22 +187,14 @@ class NodePlanner:
 def _clock_note(node: Node, situation: Situation) -> dict[str, float | str]:
     """A jump ahead makes everything look idle, so it is discounted until real time has passed."""
     uptime = situation.uptime / 1e6
-    note: dict[str, float | str] = {
-        "boot": situation.boot,
-        "epoch": situation.now - uptime,
-        "step": 0.0,
-        "at": 0.0,
-    }
-    last = node.state.note("clock")
-    if last.get("boot") == situation.boot and all(
-        isinstance(last.get(key), float) for key in ("epoch", "step", "at")
-    ):
-        moved = situation.now - uptime - last["epoch"]
-        if abs(moved) > DRIFT_SECONDS:
-            note |= {"step": max(0.0, last["step"] + moved), "at": uptime}
+    epoch, step, at, last = situation.now - uptime, 0.0, 0.0, node.state.note("clock")
+    is_whole = all(isinstance(last.get(key), float) for key in ("epoch", "step", "at"))
+    if is_whole and last.get("boot") == situation.boot:
+        if abs(moved := epoch - last["epoch"]) > DRIFT_SECONDS:
+            step, at = max(0.0, last["step"] + moved), uptime
         elif uptime - last["at"] < node.settings.cleanup.idle_after:
-            note |= {"step": last["step"], "at": last["at"]}
-    return note
+            step, at = last["step"], last["at"]
+    return {"boot": situation.boot, "epoch": epoch, "step": step, "at": at}
 
 
 def node_name(node: Node, given: str | None = None) -> str:

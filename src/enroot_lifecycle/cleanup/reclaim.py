@@ -30,9 +30,8 @@ def save_ended(node: Node, inventory: Inventory, job: int) -> None:
     for record in inventory.records:
         if record.run.job == job and not (record.live or record.foreign):
             # Pyxis asks nobody before it uses a container that is there, so nothing else has logged these.
-            if (names := ownership.started_again(record, inventory.items)) and records.is_live(
-                node.state, record
-            ):
+            names = ownership.started_again(record, inventory.items)
+            if names and records.is_live(node.state, record):
                 for name in names:
                     node.journal.log(record.uid, job, "found", name, STARTED_AGAIN, strategy="found")
             records.end(node.state, record)

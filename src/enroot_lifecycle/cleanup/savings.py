@@ -57,8 +57,8 @@ def merged(rows: Iterable[Row], now: float) -> list[Row]:
 
 
 def totals(rows: Iterable[Row], since: float = 0) -> dict[str, float]:
-    columns = list(zip(*(row for row in rows if row[0] >= since), strict=False))[1:] or [()] * len(FIGURES)
-    return {name: round(sum(columns[at]), 2) for at, name in enumerate(FIGURES)}
+    counted = [row for row in rows if row[0] >= since]
+    return {name: round(sum(row[at] for row in counted), 2) for at, name in enumerate(FIGURES, 1)}
 
 
 def reckon(logged: Iterable[Event]) -> Iterator[Row]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from enroot_lifecycle.cleanup import act, caches, keep_requests, reclaim, remount, savings
 from enroot_lifecycle.cleanup.observe import Observer
@@ -18,6 +19,7 @@ from enroot_lifecycle.linux.space import Amount
 from enroot_lifecycle.policy import space
 from enroot_lifecycle.policy.facts import Decision, Item, Record
 from enroot_lifecycle.policy.plan import debris as judge_debris
+from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import CONFIRMED
 from enroot_lifecycle.state.node import Node, is_disabled
@@ -46,6 +48,10 @@ class Report:
     planner: NodePlanner | None = None
     slurm: dict[int, int | None] | None = None  # its answer
     enforced: list[Entry] | None = None  # what enforce would remove, if somebody has worked that out
+
+
+def squeue_for(node: Node, name: str | None) -> Ask:
+    return partial(live_jobs, node.settings.slurm.bin_dir, node.settings.slurm.conf, node_name(node, name))
 
 
 def sweep(
@@ -126,10 +132,8 @@ class _Sweep:
     def run(self) -> Report:
         report, planner = self.report, self.planner
         planned = self._plan()
-        report.warnings = [
-            *planner.observer.passed_over,
-            *(p for held in planner.inventories for p in held.problems),
-        ]
+        problems = (problem for held in planner.inventories for problem in held.problems)
+        report.warnings = [*planner.observer.passed_over, *problems]
         report.kept = [decision for decision in planned.decisions if not decision.remove]
         report.shortfalls = planned.shortfalls
         state_files = planner.observer.state_files() if planner.whole else ()
@@ -210,10 +214,8 @@ class _Sweep:
                 owner, deadline = self.planner.owners[uid], self.deadline.within(USER_SECONDS)
                 try:
                     with node.state.lock_user(uid, deadline):
-                        observer, situation = (
-                            Observer(node),
-                            planned.situation.replace(disabled=is_disabled()),
-                        )
+                        observer = Observer(node)
+                        situation = planned.situation.replace(disabled=is_disabled())
                         reclaim.move_to_trash(
                             observer, owner, observer.inventory(owner), situation, deadline, still_going
                         )
@@ -281,13 +283,8 @@ class _Sweep:
         if report.error:
             node.journal.fail(0, None, "failed", "the sweep", report.error)
         for point, missing in report.shortfalls.items():
-            node.journal.log(
-                0,
-                None,
-                "failed",
-                point,
-                f"it is still {missing} above the low watermark, and nothing else may be removed",
-            )
+            why = f"it is still {missing} above the low watermark, and nothing else may be removed"
+            node.journal.log(0, None, "failed", point, why)
         # What is held back is logged once, not by every sweep.
         logged = node.state.note("held").get("digests", [])
         held = {note_key(decision.item.path): decision for decision in report.kept if decision.held}

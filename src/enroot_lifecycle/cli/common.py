@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -25,6 +26,11 @@ cluster_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def root_option(help: str, metavar: str | None = "DIR") -> Callable[[Callable[..., Any]], Any]:
+    directory = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+    return click.option("--root", metavar=metavar, default="/", type=directory, help=help)
+
+
 def load_settings(cluster: str) -> Settings:
     return file.load(cluster).settings
 
@@ -42,6 +48,11 @@ def require_root(command: str, allowed: bool = False) -> None:
 
 def say(line: str, err: bool = False) -> None:
     click.echo(printable(line), err=err)
+
+
+def say_all(lines: Iterable[str], err: bool = False) -> None:
+    for line in lines:
+        say(line, err)
 
 
 def complain(failure: Failure) -> None:

@@ -28,13 +28,7 @@ class NagiosCommand(click.Command):
 @click.option(
     "--cluster", metavar="FILE", help=f"A cluster file, or a profile's name.  [default: {CLUSTER_FILE}]"
 )
-@click.option(
-    "--root",
-    metavar="DIR",
-    default="/",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="Read a node image that lies here, and skip what needs a live node.",
-)
+@common.root_option("Read a node image that lies here, and skip what needs a live node.")
 @common.json_option
 @click.option("--one-line", "--summary", is_flag=True, help="Print one line, for Nagios, NHC or clush.")
 @click.option("--smoke", "submit", is_flag=True, help="Also run one job here, and check its containers.")
@@ -83,6 +77,5 @@ def doctor(
     if as_json:
         common.print_json(status=STATUS_NAMES[report.status], **asdict(report))
     else:
-        for line in [report.summary(alone=one_line), *(() if one_line else report.lines())]:
-            common.say(line)
+        common.say_all([report.summary(alone=one_line), *(() if one_line else report.lines())])
     raise SystemExit(report.status)

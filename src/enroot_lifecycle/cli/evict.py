@@ -45,8 +45,7 @@ def evict(image: str, cluster: str, as_json: bool) -> None:
     if as_json:
         common.print_json(**outcome)
     else:
-        for line in lines(outcome):
-            common.say(line)
+        common.say_all(lines(outcome))
     sys.exit(1 if outcome["kept"] else 0)
 
 

@@ -1,7 +1,7 @@
 """Prints what many nodes answer. Each command returns its exit code."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import click
 
 from enroot_lifecycle.cleanup import savings as ledgers
 from enroot_lifecycle.cli import common, evict, savings
+from enroot_lifecycle.cli.common import say_all
 from enroot_lifecycle.cli.sweep_report import report_lines
 from enroot_lifecycle.config import values
 from enroot_lifecycle.fleet import answers, doctor, log, reported, ssh, status
@@ -56,13 +57,8 @@ class Question:
         ]
 
 
-def _say(lines: Iterable[str], err: bool = False) -> None:
-    for line in lines:
-        common.say(line, err)
-
-
 def _finish(found: Sequence[Answer[Any]]) -> int:
-    _say(unanswered(found), err=True)
+    say_all(unanswered(found), err=True)
     return answers.exit_code(found)
 
 
@@ -77,9 +73,9 @@ def _status(question: Question) -> int:
         table = status.containers(statuses)
         common.print_table(table if table[1:] else [])
         if (more := list(status.left_out(statuses, table))) or table[1:]:
-            _say([*more, ""])
+            say_all([*more, ""])
         if lines := status.fullest_disk(statuses):
-            _say([*lines, ""])
+            say_all([*lines, ""])
     common.say(status.summary(statuses, len(found)))
     return _finish(found)
 
@@ -88,7 +84,7 @@ def _log(question: Question) -> int:
     if question.options["as_json"]:
         return _finish(question.print_json(LOG_SECONDS))
     logs = contents(found := question.ask(log.read, LOG_SECONDS))
-    _say(log.lines(logs))
+    say_all(log.lines(logs))
     if logs and not any(logs.values()):
         common.say("no entries on the nodes that answered", err=True)
     return _finish(found)
@@ -106,8 +102,8 @@ def _savings(question: Question) -> int:
     if question.options["as_json"]:
         common.print_json(since=start, **total, nodes=question.as_json(found))
     elif of_nodes:
-        _say(savings.lines(total, start, answers.counted(list(of_nodes))))
-        _say(f"reports {age}: {nodes}" for age, nodes in answers.ages(found))
+        say_all(savings.lines(total, start, answers.counted(list(of_nodes))))
+        say_all(f"reports {age}: {nodes}" for age, nodes in answers.ages(found))
     return _finish(found)
 
 
@@ -117,16 +113,18 @@ def _sweep(question: Question) -> int:
         return _finish(question.print_json(seconds))
     reports = contents(found := question.ask(lambda report: list(report_lines(report)), seconds))
     if not question.options["quiet"]:
-        _say(folded({node: lines[:-1] for node, lines in reports.items()}))
-        _say(folded({node: lines[-1:] for node, lines in reports.items()}))
-        _say(folded({each.node: answers.complaints(each) for each in found}), err=True)
+        say_all(folded({node: lines[:-1] for node, lines in reports.items()}))
+        say_all(folded({node: lines[-1:] for node, lines in reports.items()}))
+        say_all(folded({each.node: answers.complaints(each) for each in found}), err=True)
     return _finish(found)
 
 
 def _evict(question: Question) -> int:
     if question.options["as_json"]:
         return _finish(question.print_json(SWEEP_SECONDS))
-    _say(folded(contents(found := question.ask(lambda outcome: list(evict.lines(outcome)), SWEEP_SECONDS))))
+    say_all(
+        folded(contents(found := question.ask(lambda outcome: list(evict.lines(outcome)), SWEEP_SECONDS)))
+    )
     return _finish(found)
 
 
@@ -142,9 +140,9 @@ def _doctor(question: Question) -> int:
         reports = [each.content for each in found]
         common.say(doctor.summary(found))
         if not options["one_line"]:
-            _say(doctor.lines(contents(found)))
+            say_all(doctor.lines(contents(found)))
     if not options["one_line"]:
-        _say(unanswered(found), err=True)
+        say_all(unanswered(found), err=True)
     return doctor.exit_code(reports)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.common import say
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.setup import shared, slurmd_path
@@ -16,13 +17,7 @@ UNFINISHED = "This is not a cluster file, since `enroot-lifecycle init` failed."
 
 
 @click.command()
-@click.option(
-    "--root",
-    metavar="DIR",
-    default="/",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="Read a node image that lies here.",
-)
+@common.root_option("Read a node image that lies here.")
 @click.option("--slurm-conf", "conf", metavar="FILE", help="slurm.conf, if it is in an unusual place.")
 @click.option(
     "--shared",

@@ -3,46 +3,38 @@ from pathlib import Path
 import click
 
 from enroot_lifecycle.cli import common
-from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.cli.common import say, say_all
 from enroot_lifecycle.cli.main import cli
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.provision import directories
 from enroot_lifecycle.setup import act, changes, machine, plan, service, trials
-from enroot_lifecycle.site.rooted import under
+from enroot_lifecycle.site import rooted
 
-root_option = click.option(
-    "--root",
-    default="/",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="A node image to work on, in place of this node.",
-)
+root_option = common.root_option("A node image to work on, in place of this node.", metavar=None)
 dry_run_option = click.option("--dry-run", is_flag=True, help="Change nothing; show a diff.")
 
 
 def cluster_in(root: Path, cluster: str) -> str:
-    return str(under(root, cluster)) if cluster == CLUSTER_FILE else cluster
+    return str(rooted.under(root, cluster)) if cluster == CLUSTER_FILE else cluster
 
 
 def follow(root: Path, planned: plan.Plan, settings: Settings, dry_run: bool) -> None:
     def done(change: changes.Change) -> None:
-        say(f"{'wrote' if change.after else 'removed'} {changes.locate(root, change.path)}")
+        say(f"{'wrote' if change.after else 'removed'} {rooted.locate(root, change.path)}")
 
     if dry_run:
-        for line in (line for change in planned.changes for line in changes.diff(change)):
-            say(line)
+        say_all(line for change in planned.changes for line in changes.diff(change))
     else:
         act.carry_out(root, planned, settings, done)
 
 
 def advise(planned: plan.Plan) -> None:
-    for note in planned.notes:
-        say(note)
+    say_all(planned.notes)
     if planned.lines:
         say("Set these in slurm.conf on every node, then run `scontrol reconfigure`:")
-    for line in planned.lines:
-        say(f"  {line}")
+        say_all(f"  {line}" for line in planned.lines)
 
 
 def _try_as_users(settings: Settings) -> None:

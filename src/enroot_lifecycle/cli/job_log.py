@@ -8,6 +8,7 @@ from functools import cache
 
 from enroot_lifecycle.cli import in_job
 from enroot_lifecycle.cli.common import print_json, say
+from enroot_lifecycle.cli.slurm import slurm_of
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.fleet import reported
@@ -33,25 +34,21 @@ OUTCOMES = {
 }
 
 
-def show(slurm: SlurmTools, settings: Settings, cluster: str, job: int, as_json: bool) -> None:
+def show(settings: Settings, cluster: str, job: int, as_json: bool) -> None:
+    slurm = slurm_of(settings)
     _require_own(components := slurm.find(job), job)
     logs = NodeLogs(slurm, settings, in_job.cluster_args(cluster), in_job.tell)
     for component in components:
         if component.nodes:
             logs.gather(component)
-    _finish(slurm, components, logs, {}, as_json)
+    _finish(components, logs, {}, as_json)
 
 
 def show_reported(
-    slurm: SlurmTools,
-    settings: Settings,
-    cluster: str,
-    job: int,
-    as_json: bool,
-    directory: str,
-    may_ask: bool,
+    settings: Settings, cluster: str, job: int, as_json: bool, directory: str, may_ask: bool
 ) -> None:
     """With `may_ask`, a running job is asked by a step, which needs no room and has newer entries."""
+    slurm = slurm_of(settings)
     try:
         components = slurm.find(job)
     except Failure:
@@ -72,7 +69,7 @@ def show_reported(
             raise Failure(f"neither Slurm nor any report that you can read knows job {job}", hint)
     logs.add(found)
     times = {node: log["time"] for node, log in found.items() if isinstance(log, dict)}
-    _finish(slurm, components, logs, times, as_json)
+    _finish(components, logs, times, as_json)
 
 
 def _require_own(components: Sequence[Allocation], job: int) -> None:
@@ -80,13 +77,7 @@ def _require_own(components: Sequence[Allocation], job: int) -> None:
         raise Failure(f"job {job} is another user's", "only its owner and root can read its log")
 
 
-def _finish(
-    slurm: SlurmTools,
-    components: Sequence[Allocation],
-    logs: NodeLogs,
-    times: dict[str, float],
-    as_json: bool,
-) -> None:
+def _finish(components: Sequence[Allocation], logs: NodeLogs, times: dict[str, float], as_json: bool) -> None:
     """`times` has those of the reports that were read."""
     if as_json:
         logged = sorted((event for each in logs.events.values() for event in each), key=lambda e: e["time"])
@@ -95,8 +86,8 @@ def _finish(
             state=state, events=logged, containers=logs.containers, unreached=logs.unreached, reported=times
         )
     else:
-        _print(slurm, components, logs.containers, logs.unreached)
-        _print_ages(slurm, times)
+        _print(components, logs)
+        _print_ages(logs.slurm, times)
     if any(component.state == "COMPLETING" for component in components):
         in_job.tell("while a job is completing, Slurm names only some of its nodes; ask again shortly")
     sys.exit(1 if logs.unreached else 0)
@@ -112,18 +103,11 @@ def _print_ages(slurm: SlurmTools, times: dict[str, float]) -> None:
         say(f"from reports {words}: {slurm.fold(nodes)}; the next sweep adds what has happened since")
 
 
-def _print(
-    slurm: SlurmTools,
-    components: Sequence[Allocation],
-    containers: Sequence[Event],
-    unreached: dict[str, str],
-) -> None:
-    fold = cache(slurm.fold)
+def _print(components: Sequence[Allocation], logs: NodeLogs) -> None:
+    fold, containers, unreached = cache(logs.slurm.fold), logs.containers, logs.unreached
     for component in components:
-        say(
-            f"job {component.job} is {component.state}, "
-            + (f"on {component.nodes}" if component.nodes else "and has no nodes")
-        )
+        where = f"on {component.nodes}" if component.nodes else "and has no nodes"
+        say(f"job {component.job} is {component.state}, {where}")
     alike: dict[tuple[str, ...], list[Event]] = defaultdict(list)
     for event in sorted(containers, key=lambda event: event["time"]):
         what = MADE_AS.get(str(event.get("strategy"))) or OUTCOMES.get(event["action"]) or event["action"]

@@ -15,8 +15,6 @@ def lint(scripts: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         common.print_json(findings=list(map(asdict, findings)))
     else:
-        for finding in findings:
-            for line in finding.lines():
-                common.say(line)
+        common.say_all(line for finding in findings for line in finding.lines())
     if findings:
         raise SystemExit(1)

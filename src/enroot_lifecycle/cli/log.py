@@ -6,7 +6,7 @@ import click
 from enroot_lifecycle.cli import job_log
 from enroot_lifecycle.cli.common import cluster_option, json_option, load_settings, print_json, say
 from enroot_lifecycle.cli.nodes import across_nodes, reports_option
-from enroot_lifecycle.cli.slurm import is_login_node, job_id, reports_directory, settings_if_any, slurm_of
+from enroot_lifecycle.cli.slurm import is_login_node, job_id, reports_directory, settings_if_any
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.job import reply
 from enroot_lifecycle.job.history import History
@@ -44,11 +44,9 @@ def log(
     if job is not None and remote is not False and not reply.sent_by():
         settings = settings_if_any(cluster)
         if directory := None if remote else reports_directory(cluster, reports):
-            return job_log.show_reported(
-                slurm_of(settings), settings, cluster, job, as_json, directory, not reports
-            )
+            return job_log.show_reported(settings, cluster, job, as_json, directory, not reports)
         if remote or is_login_node(settings):
-            return job_log.show(slurm_of(settings), settings, cluster, job, as_json)
+            return job_log.show(settings, cluster, job, as_json)
     history = History(Node(load_settings(cluster), events.Journal("log"), create=False))
     jobs = [each for each in (job, leader) if each is not None]
     entries, under_way = history.events(jobs), history.under_way(jobs)

@@ -97,28 +97,21 @@ def chosen_nodes(nodes: Sequence[str], partition: str | None, as_hosts: bool) ->
 def _for_the_nodes(options: dict[str, Any]) -> list[str]:
     """The arguments, none of which starts with a dash, and the options that were typed."""
     context = click.get_current_context()
-    arguments = [
-        options[str(each.name)] for each in context.command.params if isinstance(each, click.Argument)
-    ]
-    for option in context.command.params:
-        flag = option.opts[0]
-        typed = (
-            option.name in options
-            and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
-        )
-        if not (typed and option.name and isinstance(option, click.Option)) or flag in APPLIED_HERE:
+    parameters = context.command.params
+    arguments = [options[str(each.name)] for each in parameters if isinstance(each, click.Argument)]
+    for option in (each for each in parameters if isinstance(each, click.Option)):
+        flag, name = option.opts[0], str(option.name)
+        typed = name in options and context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+        if not typed or flag in APPLIED_HERE:
             continue
         # The off half of a pair of flags asks for what a host does anyway when it is asked this way.
-        if (value := options[option.name]) is False:
+        if (value := options[name]) is False:
             continue
         if flag in REFUSED:
             raise BadInput(f"{flag} cannot go with --nodes or --partition", "leave it out")
         # A command starts in the home directory there.
         if flag == "--cluster" and os.path.isfile(value):
             value = os.path.abspath(value)
-        arguments += (
-            [flag]
-            if option.is_flag
-            else [f"{flag}={each}" for each in (value if option.multiple else [value])]
-        )
+        given = value if option.multiple else [value]
+        arguments += [flag] if option.is_flag else [f"{flag}={each}" for each in given]
     return arguments

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.cli.common import cluster_option, say
+from enroot_lifecycle.cli.common import cluster_option, say, say_all
 from enroot_lifecycle.cli.main import cli
 from enroot_lifecycle.config import file
 from enroot_lifecycle.setup import changes, tree
@@ -27,8 +27,7 @@ def render(cluster: str, out: Path | None, check: bool) -> None:
     """Write the hooks and the sweeper's schedule, as a tree that mirrors /."""
     if check:
         differences = drift(out or Path("/"), file.load(cluster))
-        for line in [line for change in differences for line in changes.diff(change)] or ["no drift"]:
-            say(line)
+        say_all([line for change in differences for line in changes.diff(change)] or ["no drift"])
         sys.exit(1 if differences else 0)
     if not out:
         raise click.UsageError("Missing option '--out'.")
@@ -37,8 +36,7 @@ def render(cluster: str, out: Path | None, check: bool) -> None:
         say(f"enroot-lifecycle: warning: {warning}", err=True)
     rendered = tree.render(loaded)
     tree.write_tree(rendered, out)
-    for each in rendered:
-        say(str(out / each.path.lstrip("/")))
+    say_all(str(out / each.path.lstrip("/")) for each in rendered)
 
 
 @click.command()

@@ -33,8 +33,7 @@ def savings(cluster: str, since: str, as_json: bool) -> None:
     figures = ledgers.totals((row for uid in uids for row in ledgers.read(state, uid).rows), start)
     if as_json:
         return common.print_json(since=start, **figures)
-    for line in lines(figures, start, os.uname().nodename):
-        common.say(line)
+    common.say_all(lines(figures, start, os.uname().nodename))
 
 
 def lines(figures: Mapping[str, float], start: float, where: str) -> Iterator[str]:

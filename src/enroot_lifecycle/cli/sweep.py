@@ -4,7 +4,6 @@ import sys
 import time
 import zlib
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import click
@@ -23,7 +22,6 @@ from enroot_lifecycle.fleet.publish import publish
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.provision import flatten
 from enroot_lifecycle.setup.releases import identity
-from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
 
@@ -66,8 +64,7 @@ def sweep(
     if as_json:
         common.print_json(**_json(report))
     elif not quiet:
-        for line in report_lines(_json(report)):
-            common.say(line)
+        common.say_all(report_lines(_json(report)))
     if report.error and not quiet:
         common.complain(report.error)
     sys.exit(1 if report.error or report.failed or report.shortfalls else 0)
@@ -80,16 +77,15 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
         psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
 
     def give_up(*_: object) -> None:
-        journal.fail(
-            0, None, "failed", "the sweep", Failure("it overran sweep.timeout", "check the node's disks")
-        )
+        failure = Failure("it overran sweep.timeout", "check the node's disks")
+        journal.fail(0, None, "failed", "the sweep", failure)
         os._exit(1)
 
     # Every wait has its deadline; this ends a sweep that a failing disk holds all the same.
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(settings.sweep.timeout + GRACE_SECONDS)
     node = Node(settings, journal, create=not dry_run)
-    ask = partial(live_jobs, settings.slurm.bin_dir, settings.slurm.conf, node_name(node, name))
+    ask = sweeper.squeue_for(node, name)
     report = sweeper.sweep(node, ask, dry_run, uid, name)
     for warning in file.pattern_warnings(settings) if dry_run else ():
         common.warn(warning)
@@ -113,11 +109,8 @@ def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: s
     if os.geteuid() == 0 and not is_disabled():
         flatten.flatten_misplaced(node, ask)
     # Last, and with no lock held, since its file system may hang.
-    if (
-        os.geteuid() == 0
-        and settings.paths.reports
-        and (why := publish(node, node_name(node, name), running))
-    ):
+    reporting = os.geteuid() == 0 and settings.paths.reports
+    if reporting and (why := publish(node, node_name(node, name), running)):
         report.error = report.error or Failure(f"cannot leave the report: {why.message}", why.hint)
     return report
 

@@ -16,11 +16,8 @@ def report_lines(report: dict[str, Any]) -> Iterator[str]:
     if report["skipped"]:
         yield "another sweep is running"
         return
-    verb, removed, enforce = (
-        "would remove" if report["dry_run"] else "removed",
-        report["removed"],
-        report["enforce"],
-    )
+    verb = "would remove" if report["dry_run"] else "removed"
+    removed, enforce = report["removed"], report["enforce"]
     for item in removed:
         yield f"{verb} {item['path']}: {item['reason']}"
     listed = {item["path"] for item in removed}

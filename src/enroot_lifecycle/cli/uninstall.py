@@ -4,14 +4,16 @@ from pathlib import Path
 import click
 
 from enroot_lifecycle.cli import common
-from enroot_lifecycle.cli.common import say
+from enroot_lifecycle.cli.common import say, say_all
 from enroot_lifecycle.cli.install import advise, cluster_in, dry_run_option, follow, root_option
 from enroot_lifecycle.config.settings import CLUSTER_FILE, Settings
 from enroot_lifecycle.errors import BadInput, Failure
 from enroot_lifecycle.linux import cgroups
 from enroot_lifecycle.provision import flatten
-from enroot_lifecycle.setup import changes, machine, plan, service
+from enroot_lifecycle.setup import machine, plan, service
 from enroot_lifecycle.setup import purge as purging
+from enroot_lifecycle.site import rooted
+from enroot_lifecycle.site.guard import RETIRED
 
 
 @click.command()
@@ -40,7 +42,7 @@ def uninstall(cluster: str, root: Path, dry_run: bool, purge: bool, name: str | 
             say("nothing to change")
     if not dry_run:
         if live:
-            cgroups.release_scope()
+            cgroups.stop_scope()
         _list_remains(root, settings, purge)
 
 
@@ -120,12 +122,9 @@ def _purge(root: Path, settings: Settings, name: str | None, dry_run: bool) -> N
 def _list_remains(root: Path, settings: Settings, purged: bool) -> None:
     data = purging.directories(root, settings)
     made = purging.inventory(settings) if data and machine.is_live(root) else {}
-    kept = [CLUSTER_FILE, plan.RETIRED, plan.SAVED]
-    for line in (
-        *(f"{path}: {what}" for path, what in made.items()),
-        *data,
-        *(path for path in kept if os.path.lexists(changes.locate(root, path))),
-    ):
-        say(f"remains: {line}")
+    kept = [CLUSTER_FILE, RETIRED, plan.SAVED]
+    there = [path for path in kept if os.path.lexists(rooted.locate(root, path))]
+    say_all(f"remains: {path}: {what}" for path, what in made.items())
+    say_all(f"remains: {line}" for line in [*data, *there])
     if data and not purged:
         say("`uninstall --purge` frees what the hooks made, once no job uses it")

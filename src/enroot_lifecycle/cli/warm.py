@@ -43,10 +43,8 @@ def warm(image: str, users: tuple[str, ...], cluster: str) -> None:
             with click.progressbar(length=100, label=label, file=sys.stderr, hidden=hidden) as bar:
                 cold = warming.warm(node, source, account, not users, lambda done: bar.update(done - bar.pos))
                 bar.update(100 - bar.pos)
-            common.say(
-                (f"{account.name}: " if users else "")
-                + f"{image} is {'now' if cold else 'already'} in the store"
-            )
+            whose = f"{account.name}: " if users else ""
+            common.say(f"{whose}{image} is {'now' if cold else 'already'} in the store")
         except (OSError, Failure) as error:
             node.journal.fail(account.uid, None, "refused", image, error)
             common.complain(explain(error))

@@ -64,12 +64,8 @@ def _try_again(context: UserContext, job: int, said: dict[str, Outcome]) -> None
     failed = False
     for name, outcome in said.items():
         label = name.removesuffix(f"_{job}")
-        if (
-            outcome.result == REFUSED
-            and outcome.image
-            and label != name
-            and not reference.is_file(outcome.image)
-        ):
+        is_of_a_registry = outcome.image and not reference.is_file(outcome.image)
+        if outcome.result == REFUSED and is_of_a_registry and label != name:
             try:
                 containers.ensure(context, outcome.image, label, job)
             except (OSError, Failure) as error:

@@ -75,12 +75,8 @@ def package_for_users(facts: Facts) -> Findings:
     if not (facts.cluster_path and (settings.enroot.wrapper or settings.pyxis.importer)):
         return
     facts.for_trials()
-    command = [
-        python := settings.hooks.python or sys.executable,
-        "-I",
-        "-c",
-        "import enroot_lifecycle.job.wrapper",
-    ]
+    python = settings.hooks.python or sys.executable
+    command = [python, "-I", "-c", "import enroot_lifecycle.job.wrapper"]
     if why := trials.why_not(lambda: programs.run(command, Deadline(trials.SECONDS)).status, trials.USERS[0]):
         message = f"an ordinary user cannot load the package with {shlex.quote(python)}: {why}"
         yield finding("package-closed", python, message)

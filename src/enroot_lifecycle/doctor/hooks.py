@@ -37,10 +37,8 @@ def hooks_wired(facts: Facts) -> Findings:
         if hook in called:
             continue
         if setting := conf.get(hook):
-            message = (
-                f"{setting.key}={setting.options.get('relative', setting.value)} does not lead to {OUR_NAME}"
-            )
-            yield finding("hook-not-wired", setting, message)
+            value = setting.options.get("relative", setting.value)
+            yield finding("hook-not-wired", setting, f"{setting.key}={value} does not lead to {OUR_NAME}")
         else:
             yield finding("hook-not-wired", conf.path, f"there is no {hook.title()}= line")
 
@@ -55,18 +53,12 @@ def hooks_sourced(facts: Facts) -> Findings:
 
 def hooks_runnable(facts: Facts) -> Findings:
     root = facts.root
-    for hook in HOOKS:
-        for setting in facts.hooks_conf.all(hook):
-            if setting.value and not rooted.glob(root, setting.value):
-                yield finding("hook-unrunnable", setting, f"{setting.value} matches no file")
+    settings = [setting for hook in HOOKS for setting in facts.hooks_conf.all(hook) if setting.value]
+    for setting in settings:
+        if not rooted.glob(root, setting.value):
+            yield finding("hook-unrunnable", setting, f"{setting.value} matches no file")
     # A runner passes over what is not executable, but Slurm fails on it.
-    named = {
-        path: setting
-        for hook in HOOKS
-        for setting in facts.hooks_conf.all(hook)
-        for path in rooted.glob(root, setting.value)
-        if setting.value
-    }
+    named = {path: setting for setting in settings for path in rooted.glob(root, setting.value)}
     for path in dict.fromkeys([*named, *(path for _, path in _ours(facts))]):
         if not rooted.is_executable(root, path):
             by = f", and {named[path].place} names it" if path in named else ""
@@ -93,7 +85,7 @@ def hooks_current(facts: Facts) -> Findings:
     rendered = {each.path: each.text for each in tree.render(facts.cluster)}
     for hook, path in _ours(facts) if facts.cluster_path else ():
         found = compared(rooted.read_text(facts.root, path)).split("\n")
-        wanted = compared(rendered[f"/etc/slurm/{hook}.d/{OUR_NAME}"]).split("\n")
+        wanted = compared(rendered[placement.usual_path(hook)]).split("\n")
         if found != wanted:
             line = next((n for n, (a, b) in enumerate(zip(found, wanted, strict=False), 1) if a != b), None)
             yield finding(

@@ -76,12 +76,10 @@ def store_stranded(facts: Facts) -> Findings:
     paths = facts.settings.paths
     for store in stranded.find(paths, State(paths.state, create=False)):
         message = "users can now change this store or a directory above it, so it is no longer used"
-        sealed = is_sealed(store.status)
-        fix = (
-            _sealing_advice(os.path.dirname(store.path))
-            if sealed
-            else "delete it, once no job uses it: others can write to it"
-        )
+        if is_sealed(store.status):
+            fix = _sealing_advice(os.path.dirname(store.path))
+        else:
+            fix = "delete it, once no job uses it: others can write to it"
         yield finding("store-stranded", store.path, message, fix)
 
 

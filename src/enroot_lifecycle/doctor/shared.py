@@ -41,11 +41,8 @@ def _closed(path: str, rights: int) -> str | None:
     nearest = next(filter(os.path.lexists, lineage(path)))
     if os.path.isdir(nearest) and os.access(nearest, rights if nearest == path else os.W_OK | os.X_OK):
         return None
-    return owner_and_mode(nearest) + (", on a read-only file system" if _is_read_only(nearest) else "")
-
-
-def _is_read_only(path: str) -> bool:
-    return os.path.exists(path) and bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+    read_only = os.path.exists(nearest) and os.statvfs(nearest).f_flag & os.ST_RDONLY
+    return owner_and_mode(nearest) + (", on a read-only file system" if read_only else "")
 
 
 def _shut_out(users: list[Account], template: str, rights: int) -> str | None:

@@ -104,13 +104,9 @@ def _last_words(ran: programs.Ran) -> str:
 def _allocate(facts: Facts, image: Path) -> tuple[str, str]:
     host = os.uname().nodename.partition(".")[0]
     node = [*_slurm(facts, ["scontrol", "show", "aliases", host]).output.split(), host][0]
-    options = [
-        f"--immediate={QUEUE_SECONDS}",
-        "--time=5",
-        "--job-name=enroot-lifecycle-smoke",
-        f"--nodelist={node}",
-    ]
-    result = _slurm(facts, ["salloc", "--no-shell", *options, f"--comment=enroot:{LABEL}={image}"])
+    options = [f"--immediate={QUEUE_SECONDS}", "--time=5", "--job-name=enroot-lifecycle-smoke"]
+    options += [f"--nodelist={node}", f"--comment=enroot:{LABEL}={image}"]
+    result = _slurm(facts, ["salloc", "--no-shell", *options])
     if not (granted := re.search(r"Granted job allocation (\d+)", result.complaints)):
         raise Failure(
             f"cannot start a job on {node}: {_last_words(result)}",

@@ -60,17 +60,11 @@ def of_partition(partition: str, as_hosts: bool = True) -> list[str]:
         raise Failure("--partition needs sinfo, which is not on the PATH", "add it, or use --nodes")
     slurm = SlurmTools.as_in_this_shell()
     hosts: set[str] = set()
+    field = "--format=%n" if as_hosts else "--format=%N"
     # To sinfo, an empty name means every partition.
     for name in partition.split(","):
-        command = [
-            "sinfo",
-            "--noheader",
-            "--Node",
-            f"--partition={name}",
-            "--format=%n" if as_hosts else "--format=%N",
-        ]
         try:
-            listed = name.strip() and slurm.ask(*command)
+            listed = name.strip() and slurm.ask("sinfo", "--noheader", "--Node", f"--partition={name}", field)
         except Failure as error:
             raise Failure(error.message, hint) from None
         if not listed.split():

@@ -13,7 +13,7 @@ from enroot_lifecycle.job import commands, layered
 from enroot_lifecycle.job.context import UserContext, leader_of
 from enroot_lifecycle.linux import removal
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.files import TRASH
+from enroot_lifecycle.linux.files import TRASH, Descriptor
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.processes import Usage
 from enroot_lifecycle.policy.facts import Inventory, Item
@@ -33,13 +33,12 @@ class LabelTaken(Failure):
 
 @contextmanager
 def _inside(directory: str) -> Iterator[None]:
-    back = os.open(".", os.O_PATH)
-    try:
-        os.chdir(directory)
-        yield
-    finally:
-        os.chdir(back)
-        os.close(back)
+    with Descriptor(".", os.O_PATH) as back:
+        try:
+            os.chdir(directory)
+            yield
+        finally:
+            os.chdir(back)
 
 
 def unpack(image: ImageFile, data: str, directory: str, deadline: Deadline, mark: str | None = None) -> bool:
@@ -128,11 +127,8 @@ def _make(context: UserContext, image: str, path: str, job: int, marked: bool = 
         # `enroot remove` leaves an overlay's link behind.
         with suppress(FileNotFoundError, IsADirectoryError):
             os.unlink(path)
-    began, name, mark = (
-        time.monotonic(),
-        os.path.basename(path),
-        reference.identity(image) if marked else None,
-    )
+    began, name = time.monotonic(), os.path.basename(path)
+    mark = reference.identity(image) if marked else None
     if context.managed and context.settings.enroot.wrapper and mark and not reference.is_file(image):
         with suppress(client.Unserved):
             marker = ENSURED + name, mark
@@ -149,16 +145,9 @@ def _make(context: UserContext, image: str, path: str, job: int, marked: bool = 
             made = unpack(found, context.data, name, context.deadline, mark)
             if made and context.settings.enroot.wrapper and epilog_will_come(context, job):
                 reason = f"unpacked {image} in the job, since {why}"
-                seconds = time.monotonic() - began
+                seconds, source = time.monotonic() - began, fallbacks.with_digest(image, file)
                 fallbacks.append(
-                    context.data,
-                    leader_of(job),
-                    "made",
-                    name,
-                    reason,
-                    seconds,
-                    fallbacks.with_digest(image, file),
-                    "extract",
+                    context.data, leader_of(job), "made", name, reason, seconds, source, "extract"
                 )
 
 
@@ -184,9 +173,8 @@ def release(context: UserContext, jobs: list[int]) -> tuple[list[str], dict[str,
     ours = [item for item in items if item.ensured in jobs or item.kind in ("staging", "trash")]
     removed, kept = [], {}
     with _inside(context.data):
-        for item in observer.with_use(
-            Inventory(uid=os.geteuid(), records=[], items=ours), Usage(context.deadline, os.geteuid())
-        ).items:
+        inventory = Inventory(uid=os.geteuid(), records=[], items=ours)
+        for item in observer.with_use(inventory, Usage(context.deadline, os.geteuid())).items:
             if item.kind == "container" and item.busy:
                 kept[item.name] = item.busy
             # On a shared file system, a staging directory may be another node's.
@@ -194,7 +182,8 @@ def release(context: UserContext, jobs: list[int]) -> tuple[list[str], dict[str,
                 item.kind == "staging" and not item.busy and observer.mounts.is_local(item.path)
             ):
                 removal.discard(item.name, item.inode, context.deadline)
-                removed += [item.name] * (item.kind == "container")
+                if item.kind == "container":
+                    removed.append(item.name)
                 journal.log(item.uid, item.ensured, "removed", item.name, "its owner released it")
                 with suppress(client.Unserved):
                     if item.run:

@@ -105,11 +105,8 @@ def _lost_requests(script: Script) -> Found:
     for earlier, later in script.overridden:
         for word in earlier.requests:
             if word not in later.requests:
-                yield (
-                    "request-overridden",
-                    earlier.line,
-                    f"--{later.name} on line {later.line} replaces {word}",
-                )
+                message = f"--{later.name} on line {later.line} replaces {word}"
+                yield "request-overridden", earlier.line, message
 
 
 def _unexpanded(script: Script) -> Found:
@@ -121,9 +118,8 @@ def _unexpanded(script: Script) -> Found:
 
 
 def _quoted(script: Script) -> Found:
-    for option in script.options(
-        *(f"container-{name}" for name in ("image", "mounts", "name", "save", "workdir"))
-    ):
+    kinds = ("image", "mounts", "name", "save", "workdir")
+    for option in script.options(*(f"container-{kind}" for kind in kinds)):
         if not option.directive:
             for text in filter(VARIABLE.search, _taken_literally(option)):
                 yield "variable-quoted", option.line, f"quotes keep the shell from expanding {text}"

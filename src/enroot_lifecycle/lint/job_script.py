@@ -102,10 +102,8 @@ def _read_header(text: str, script: Script) -> None:
                 del words[0]
             requesting = any("enroot:" in word.text for word in words)
             for name, value in _pairs(words):
-                options, option = (
-                    script.launches[-1].options,
-                    Option(name, value, True, "" if words else rest),
-                )
+                options = script.launches[-1].options
+                option = Option(name, value, True, "" if words else rest)
                 if name in options:
                     script.overridden.append((options[name], option))
                 options[name] = option

@@ -94,11 +94,9 @@ def _unknown_names(script: Script) -> Found:
     uses, labels = _uses(script), _labels(script)
     ensured = map(_spelling, _arguments(script, "enroot-lifecycle", "--label"))
     created = map(_spelling, _arguments(script, "enroot", "-n", "--name"))
+    literal = [None if "$" in label else label for label in labels]
     made = {
-        *(
-            label and f"{label}_{JOB_ID}"
-            for label in (*(None if "$" in each else each for each in labels), *ensured)
-        ),
+        *(label and f"{label}_{JOB_ID}" for label in (*literal, *ensured)),
         *(name and name.removeprefix(PREFIX) for name in created),
         *(_spelling(use.name) for use in uses if use.has_image or UNKNOWN in use.launch.options),
     }

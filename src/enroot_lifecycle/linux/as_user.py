@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.linux.account import LOOKUP_SECONDS, Account, look_up
 from enroot_lifecycle.linux.children import exit_if_orphaned, in_child
@@ -95,8 +96,5 @@ def groups_of(account: Account, deadline: Deadline) -> list[int]:
 
 def _leave_terminal() -> None:
     """A program that the user can trace must not be able to type into an admin's terminal."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            fcntl.ioctl(terminal, TIOCNOTTY)
-    except OSError:
-        pass
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, TIOCNOTTY)

@@ -16,6 +16,7 @@ from contextlib import suppress
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.files import Descriptor
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 
 TOP = "/sys/fs/cgroup"
@@ -102,7 +103,7 @@ def take_delegated_subtree() -> None:
             _service = own if write(f"{own}/{MAIN}/cgroup.procs", 0) else None
 
 
-def release_scope() -> None:
+def stop_scope() -> None:
     """It then goes with the last work in it."""
     with suppress(OSError):
         for pid in _read(f"{_scope()}/{MAIN}/cgroup.procs").split():
@@ -215,11 +216,6 @@ def _make(parent: str) -> tuple[str, int]:
 
 def _remove_abandoned(parent: str) -> None:
     for group in (f"{parent}/{name}" for name in os.listdir(parent) if name.startswith(PREFIX)):
-        try:
-            lock = _lock(group)
-            try:
-                os.rmdir(group)
-            finally:
-                os.close(lock)
-        except OSError:
-            continue
+        with suppress(OSError), Descriptor(group, os.O_RDONLY | NO_FOLLOW) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.rmdir(group)

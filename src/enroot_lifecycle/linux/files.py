@@ -15,6 +15,24 @@ TEMPORARY, STAGING, TRASH = ".tmp.", ".enroot-lifecycle-staging.", ".enroot-life
 PARTIAL = ".enroot-lifecycle-partial."
 
 
+class Descriptor:
+    """As os.open, for a `with` block."""
+
+    def __init__(self, path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> None:
+        self.fd = os.open(path, flags, 0o600)
+
+    def __enter__(self) -> int:
+        return self.fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+
+def sync_directory(path: str) -> None:
+    with Descriptor(path, os.O_RDONLY | os.O_DIRECTORY) as directory:
+        os.fsync(directory)
+
+
 def let_read(target: int | str, uid: int, directory: bool = False) -> bool:
     """Let one user read what stays root's, by a POSIX ACL. False where the file system has none."""
     read = 5 if directory else 4

@@ -87,9 +87,8 @@ class MountTable:
     def locate(self, path: str) -> tuple[str, str]:
         """The device, and the path on it: the same from every mount namespace."""
         mount = self.covering(path)
-        return mount.device, (mount.root.rstrip("/") + path[len(mount.point.rstrip("/")) :]).rstrip(
-            "/"
-        ) or "/"
+        on_device = mount.root.rstrip("/") + path[len(mount.point.rstrip("/")) :]
+        return mount.device, on_device.rstrip("/") or "/"
 
     def is_local(self, path: str) -> bool:
         return self.covering(path).kind in LOCAL

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable
 
 from enroot_lifecycle.linux.children import report
-from enroot_lifecycle.linux.files import STAGING
+from enroot_lifecycle.linux.files import STAGING, Descriptor
 from enroot_lifecycle.linux.mounts import Mount, MountTable
 
 GONE = (errno.ENOENT, errno.ESRCH, errno.EINVAL)
@@ -148,11 +148,7 @@ class Scan:
                     continue
 
     def _read_task(self, base: str, pid: int) -> None:
-        program, root, cwd = (
-            os.readlink(f"{base}/exe"),
-            os.readlink(f"{base}/root"),
-            os.readlink(f"{base}/cwd"),
-        )
+        program, root, cwd = [os.readlink(f"{base}/{link}") for link in ("exe", "root", "cwd")]
         # Debian calls it slurmstepd-wlm.
         if "/slurmstepd" in program:
             report(["stepd", pid, []])
@@ -182,18 +178,14 @@ class Scan:
 
     def _open_files(self, base: str) -> list[str]:
         links, left = [], self._left - 1
-        directory = os.open(f"{base}/fd", os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            with os.scandir(directory) as descriptors:
-                for descriptor in descriptors:
-                    try:
-                        links.append(link := os.readlink(descriptor.name, dir_fd=directory))
-                    except FileNotFoundError:
-                        continue
-                    if (left := left - 1 - len(link) // BYTES_OF_PATHS) < 0:
-                        break
-        finally:
-            os.close(directory)
+        with Descriptor(f"{base}/fd", os.O_DIRECTORY) as directory, os.scandir(directory) as descriptors:
+            for descriptor in descriptors:
+                try:
+                    links.append(link := os.readlink(descriptor.name, dir_fd=directory))
+                except FileNotFoundError:
+                    continue
+                if (left := left - 1 - len(link) // BYTES_OF_PATHS) < 0:
+                    break
         self._spend(self._left - left)
         return links
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from enroot_lifecycle.errors import Failure, TimedOut
@@ -125,10 +126,7 @@ class Usage:
 def _is_private(path: str, uid: int) -> bool:
     """Whether a directory on the way lets in nobody but the user. An ACL shows in the group's bits."""
     for above in lineage(path):
-        try:
-            with open_directory(above) as cursor:
-                if cursor.status.st_uid in (0, uid) and not cursor.status.st_mode & 0o011:
-                    return True
-        except (OSError, Failure):
-            continue
+        with suppress(OSError, Failure), open_directory(above) as cursor:
+            if cursor.status.st_uid in (0, uid) and not cursor.status.st_mode & 0o011:
+                return True
     return False

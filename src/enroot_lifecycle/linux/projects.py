@@ -6,6 +6,7 @@ import fcntl
 import os
 import struct
 
+from enroot_lifecycle.linux.files import Descriptor
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 
 GET, SET, INHERIT = 0x801C581F, 0x401C5820, 0x200
@@ -23,9 +24,6 @@ def project_of(directory: int) -> int:
 
 
 def assign(path: str, project: int) -> None:
-    directory = os.open(path, os.O_RDONLY | NO_FOLLOW)
-    try:
+    with Descriptor(path, os.O_RDONLY | NO_FOLLOW) as directory:
         flags, extents, _, rest = ATTRIBUTES.unpack(fcntl.ioctl(directory, GET, bytes(ATTRIBUTES.size)))
         fcntl.ioctl(directory, SET, ATTRIBUTES.pack(flags | INHERIT, extents, project, rest))
-    finally:
-        os.close(directory)

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from enroot_lifecycle.errors import Failure, TimedOut, explain
+from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.linux import programs, staging
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import STAGING, TRASH
@@ -91,7 +91,7 @@ def delete(names: Sequence[str], deadline: Deadline) -> dict[str, str]:
         except TimedOut:
             left[name] = "the time ran out; the next sweep goes on with it"
         except Failure as error:
-            left[name] = explain(error).message
+            left[name] = error.message
     return left
 
 
@@ -101,10 +101,8 @@ def _rm(names: Sequence[str], deadline: Deadline) -> None:
 
 def _rm_what_goes(names: Sequence[str], deadline: Deadline) -> None:
     for start in range(0, len(names), BATCH):
-        try:
+        with suppress(Failure):
             _rm(names[start : start + BATCH], deadline)
-        except Failure:
-            continue
 
 
 def _unlock_directories(top: str, deadline: Deadline) -> None:

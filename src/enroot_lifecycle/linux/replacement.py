@@ -48,17 +48,9 @@ def replacing(path: str, on_partial: Callable[[str], None] = lambda _: None) -> 
         raise
     finally:
         os.close(fd)
-    _sync_directory(directory)
-
-
-def _sync_directory(path: str) -> None:
     # One may write to a directory that one cannot open, and not every file system syncs one.
     with suppress(OSError):
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+        files.sync_directory(directory)
 
 
 def clear_partials(directory: str) -> None:

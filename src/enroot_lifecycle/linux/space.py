@@ -72,7 +72,7 @@ def lacking(space: Space, wanted: Amount, reserve: Reserve = FOR_JOBS) -> Amount
     """What is missing for a write that must leave the reserve."""
     missing = wanted.minus(beyond(space, reserve))
     return Amount(
-        size=missing.size * bool(space.capacity), inodes=missing.inodes * bool(space.inode_capacity)
+        size=missing.size if space.capacity else 0, inodes=missing.inodes if space.inode_capacity else 0
     )
 
 

@@ -10,13 +10,13 @@ from enroot_lifecycle.linux.children import SIGKILL
 
 AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
-RENAME_NOREPLACE = 1
+RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 PR_SET_PDEATHSIG, PR_GET_PDEATHSIG = 1, 2
 PR_SET_DUMPABLE = 4
 CAPABILITIES_V3 = 0x20080522
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
 RLIMIT_DATA = 2
-MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT = 1, 2, 4, 8, 32
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
 MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
 MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 1, 2, 8
 OPEN_TREE_CLONE = 1
@@ -151,5 +151,4 @@ def map_ids(source: str, target: str, user_namespace: int) -> None:
 
 def exchange(first: str, second: str) -> None:
     """Swap two names in one step."""
-    rename_exchange = 2
-    _call("renameat2", AT_FDCWD, first, AT_FDCWD, second, rename_exchange, about=second)
+    _call("renameat2", AT_FDCWD, first, AT_FDCWD, second, RENAME_EXCHANGE, about=second)

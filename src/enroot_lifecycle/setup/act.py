@@ -44,7 +44,7 @@ def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change
             # From beside their places, so that no job meets a hook that has not passed.
             new = {change.path for change in plan.changes}
             where = {
-                hook: (changes.aside if path in new else changes.locate)(root, path)
+                hook: (changes.aside if path in new else rooted.locate)(root, path)
                 for hook, path in plan.hooks.items()
             }
             self_test.run_hooks(where, settings, "so nothing was changed")
@@ -78,7 +78,7 @@ def carry_out(root: Path, plan: Plan, settings: Settings, done: Callable[[Change
         machine.systemctl("restart", SERVICE_UNIT)
     if live and plan.hooks and plan.changes:
         # What counts is what Slurm will find, and a later change may have undone an earlier one.
-        placed = {hook: changes.locate(root, path) for hook, path in plan.hooks.items()}
+        placed = {hook: rooted.locate(root, path) for hook, path in plan.hooks.items()}
         self_test.run_hooks(placed, settings, "now that the files are in place")
 
 

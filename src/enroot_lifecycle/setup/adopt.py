@@ -11,7 +11,7 @@ from enroot_lifecycle.config.spelling import require_own_directory, spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
 from enroot_lifecycle.setup.shared import Shared
-from enroot_lifecycle.setup.tree import GRACE_SECONDS
+from enroot_lifecycle.setup.timeouts import GRACE_SECONDS
 from enroot_lifecycle.site import enroot_conf, plugstack, rooted, slurm_conf
 from enroot_lifecycle.site.software import Site, find_bin_dir
 from enroot_lifecycle.text import printable

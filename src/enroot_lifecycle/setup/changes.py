@@ -1,4 +1,7 @@
-"""Changes to a node's files: all are written aside first, and each then takes effect in one step."""
+"""Changes to a node's files: all are written aside first, and each then takes effect in one step.
+
+A change is to the name itself, and not to what it links to.
+"""
 
 import difflib
 import errno
@@ -10,11 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.site.rooted import entry
+from enroot_lifecycle.linux import files
+from enroot_lifecycle.site.rooted import locate
 
 MAX_BYTES = 16 << 20
-# A change is to the name itself, and not to what it links to.
-locate = entry
 
 
 @dataclass(frozen=True)
@@ -122,11 +124,7 @@ def commit(root: Path, change: Change) -> None:
     else:
         target.unlink(missing_ok=True)
     # The order of the changes is what makes them safe, so it must hold on the disk too.
-    directory = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+    files.sync_directory(str(target.parent))
 
 
 def remove_if_empty(root: Path, directories: Iterable[str]) -> None:

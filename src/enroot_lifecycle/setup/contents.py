@@ -1,10 +1,8 @@
 """The files that an installed node has: the rendered tree, fitted to the site, and the manual."""
 
-import shlex
 from collections.abc import Mapping
 
 import click
-import jinja2
 
 from enroot_lifecycle.config.file import Cluster
 from enroot_lifecycle.config.resources import shipped
@@ -53,7 +51,6 @@ def wanted(cluster: Cluster, places: Mapping[Hook, Placement], program: click.Gr
 
 
 def _dispatcher(hook: Hook, place: Placement) -> Content:
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(shipped("templates")), trim_blocks=True)
-    environment.filters["shell"] = shlex.quote
-    text = environment.get_template("dispatcher.j2").render(hook=hook, ours=place.path, theirs=place.theirs)
+    template = tree.templates().get_template("dispatcher.j2")
+    text = template.render(hook=hook, ours=place.path, theirs=place.theirs)
     return Content(text.encode(errors="surrogateescape"), 0o755)

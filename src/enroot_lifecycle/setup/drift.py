@@ -14,18 +14,18 @@ from enroot_lifecycle.site.site_hooks import HOOKS
 
 def drift(root: Path, cluster: file.Cluster) -> list[Change]:
     wanted, stale = contents.rendered(cluster), contents.template_paths()
-    # `install` puts the hooks where the site's slurm.conf finds them.
-    if manifest.read(root).files and (conf := placement.read_conf(root, cluster.settings)):
-        places = placement.place_hooks(conf, root)
-        wanted |= {places[hook].path: wanted.pop(placement.usual_path(hook)) for hook in HOOKS}
     if manifest.read(root).files:
+        # `install` puts the hooks where the site's slurm.conf finds them.
+        if conf := placement.read_conf(root, cluster.settings):
+            places = placement.place_hooks(conf, root)
+            wanted |= {places[hook].path: wanted.pop(placement.usual_path(hook)) for hook in HOOKS}
         wanted |= public_wrapper.files(root, wanted) | slurmd_path.files(root, cluster.settings)
         stale += slurmd_path.PATHS
         if public_wrapper.is_ours(root):
             stale.append(public_wrapper.PATH)
     found = []
     # Of two spellings of one file, the wanted one holds.
-    for path in sorted({changes.locate(root, path): path for path in [*stale, *wanted]}.values()):
+    for path in sorted({rooted.locate(root, path): path for path in [*stale, *wanted]}.values()):
         before, after = changes.read(root, path), wanted.get(path)
         if before == after or (before and not after and MARK.encode() not in before.data):
             continue

@@ -13,7 +13,7 @@ import psutil
 
 from enroot_lifecycle.config.settings import Slurm
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.linux import programs
+from enroot_lifecycle.linux import files, programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.site.includes import Setting
 from enroot_lifecycle.site.slurm_conf import SlurmConf
@@ -32,15 +32,12 @@ def is_live(root: Path) -> bool:
 @contextmanager
 def alone(root: Path) -> Iterator[None]:
     # Any user could hold a lock on the real root directory.
-    lock = os.open(LOCK, os.O_RDWR | os.O_CREAT, 0o600) if is_live(root) else os.open(root, os.O_RDONLY)
-    try:
+    with files.Descriptor(LOCK, os.O_RDWR | os.O_CREAT) if is_live(root) else files.Descriptor(root) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Failure("another install or uninstall is running", "try again when it has ended") from None
         yield
-    finally:
-        os.close(lock)
 
 
 def _hook_is_running() -> bool:
@@ -94,11 +91,8 @@ def has_systemd() -> bool:
 def lack_of_scheduler(scheduler: str) -> str | None:
     if scheduler == "systemd":
         return None if has_systemd() else "systemd is not running"
-    return (
-        None
-        if any(shutil.which(n, path=programs.PATH) for n in ("cron", "crond"))
-        else "cron is not installed"
-    )
+    has_cron = any(shutil.which(name, path=programs.PATH) for name in ("cron", "crond"))
+    return None if has_cron else "cron is not installed"
 
 
 def systemctl(*arguments: str) -> None:

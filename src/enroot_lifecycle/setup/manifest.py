@@ -10,6 +10,7 @@ from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux.files import is_newer
 from enroot_lifecycle.setup import changes
 from enroot_lifecycle.setup.changes import Content
+from enroot_lifecycle.site import rooted
 
 FORMAT = 1
 PATH = "/etc/enroot-lifecycle/manifest.json"
@@ -32,7 +33,7 @@ def digest(content: Content) -> str:
 def read(root: Path) -> Manifest:
     if not (content := changes.read(root, PATH)):
         return Manifest()
-    where = changes.locate(root, PATH)
+    where = rooted.locate(root, PATH)
     try:
         fields = json.loads(content.data)
         if is_newer(fields, FORMAT):

@@ -39,9 +39,9 @@ class Route:
 
     def links_to(self, path: str) -> bool:
         """Whether one of its matches would dangle without the file."""
-        file = rooted.entry(self.root, path)
+        file = rooted.locate(self.root, path)
         return any(
-            rooted.entry(self.root, each) != file == rooted.under(self.root, each)
+            rooted.locate(self.root, each) != file == rooted.under(self.root, each)
             for each in rooted.glob(self.root, self.pattern)
         )
 

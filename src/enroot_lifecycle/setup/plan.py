@@ -27,10 +27,10 @@ from enroot_lifecycle.setup.changes import Change, Content
 from enroot_lifecycle.setup.manifest import Manifest, digest
 from enroot_lifecycle.setup.manual import MARK, PATHS
 from enroot_lifecycle.site import guard, plugstack, rooted, site_hooks, slurm_conf
+from enroot_lifecycle.site.guard import RETIRED
 from enroot_lifecycle.site.site_hooks import HOOKS, Hook
 from enroot_lifecycle.site.slurm_conf import SlurmConf
 
-RETIRED = guard.RETIRED
 SAVED = "/etc/enroot-lifecycle/saved"
 # A file of the deb and the rpm, which bring the man page and the completions.
 PACKAGED = "/usr/lib/enroot-lifecycle/setup"
@@ -92,10 +92,10 @@ def install(
     for path, content in wanted.items():
         planner.put(path, content)
     conflicts = site_hooks.conflicts(conf, root, settings)
-    for conflict in {changes.locate(root, each.path): each for each in conflicts}.values():
+    for conflict in {rooted.locate(root, each.path): each for each in conflicts}.values():
         planner.resolve_conflict(conflict, placement.movable(conflict, conf, root), replace)
-    staying = {changes.locate(root, path) for path in wanted}
-    planner.take_away([path for path in planner.ours if changes.locate(root, path) not in staying])
+    staying = {rooted.locate(root, path) for path in wanted}
+    planner.take_away([path for path in planner.ours if rooted.locate(root, path) not in staying])
     return planner.finish()
 
 
@@ -148,12 +148,12 @@ class _Planner:
         """`unreadable` says why there is no `conf`, where the node has a slurm.conf."""
         self.root, self.plan, self.before = root, Plan(), manifest.read(root)
         self.keep_service, self.unreadable = keep_service, unreadable
-        self.noted = {changes.locate(root, path): each for path, each in self.before.files.items()}
+        self.noted = {rooted.locate(root, path): each for path, each in self.before.files.items()}
         self.placed: dict[Path, str] = {}
         self.conf, self.slurm = conf, settings.slurm
         self.routes = self._routes(self.conf) if self.conf else []
         self.files: dict[str, str] = {}
-        self.retired = list(self.before.retired)
+        self.retired = set(self.before.retired)
         # No manifest lists what `render --out /` wrote, and a manifest may be lost.
         reached = [path for _, route in reversed(self.routes) for path in rooted.glob(root, route.pattern)]
         scripts = [*map(placement.private_path, reversed(HOOKS)), *filter(placement.is_our_script, reached)]
@@ -161,7 +161,7 @@ class _Planner:
         # Links may give a file several paths, and it must be changed once.
         spellings: dict[Path, str] = {}
         for path in [*fixed, *scripts, public_wrapper.PATH, *self.before.files]:
-            spellings.setdefault(changes.locate(root, path), path)
+            spellings.setdefault(rooted.locate(root, path), path)
         self.ours = {
             path: found
             for path in spellings.values()
@@ -190,7 +190,7 @@ class _Planner:
         return [path for path in [*running, *back] if not site_hooks.is_ours(path)]
 
     def _noted(self, path: str) -> str | None:
-        return self.noted.get(changes.locate(self.root, path))
+        return self.noted.get(rooted.locate(self.root, path))
 
     def _is_ours(self, path: str, found: Content) -> bool:
         if found.mode is None and contents.LINKS.get(os.fsdecode(found.data)) == path:
@@ -222,7 +222,7 @@ class _Planner:
             self.files[path] = digest(after)
 
     def put(self, path: str, content: Content) -> None:
-        if (other := self.placed.setdefault(changes.locate(self.root, path), path)) != path:
+        if (other := self.placed.setdefault(rooted.locate(self.root, path), path)) != path:
             raise Failure(
                 f"{other} and {path} are one file, so nothing was changed",
                 "put a directory in place of the link that joins them",
@@ -232,15 +232,15 @@ class _Planner:
             return
         if found and found.data != content.data and not self._is_ours(path, found):
             raise Failure(
-                f"{changes.locate(self.root, path)} is not ours to overwrite, so nothing was changed",
+                f"{rooted.locate(self.root, path)} is not ours to overwrite, so nothing was changed",
                 "leave out --cluster to use it, or move it away" if path == CLUSTER_FILE else "move it away",
             )
         self._replace(path, content)
 
     def take_away(self, paths: list[str]) -> None:
         # The manifest lists the files in the order of their making.
-        known = [*self.noted, *(changes.locate(self.root, path) for path in paths)]
-        for path in sorted(paths, key=lambda path: -known.index(changes.locate(self.root, path))):
+        known = [*self.noted, *(rooted.locate(self.root, path) for path in paths)]
+        for path in sorted(paths, key=lambda path: -known.index(rooted.locate(self.root, path))):
             if self.keep_service and path in contents.SERVICE_FILES:
                 self.files[path] = digest(self.ours[path])
             elif self.keep_service and path in public_wrapper.BOTH:
@@ -276,11 +276,11 @@ class _Planner:
         if not self.conf and machine.is_live(self.root):
             return "slurm.conf cannot be found, and may name it"
         coming = [change.path for change in self.plan.changes if change.after]
-        gone = {changes.locate(self.root, each) for each in going}
+        gone = {rooted.locate(self.root, each) for each in going}
 
         def needs_it(route: placement.Route) -> bool:
             matches = [*rooted.glob(self.root, route.pattern), *filter(route.takes, coming)]
-            others = {changes.locate(self.root, each) for each in matches} - gone
+            others = {rooted.locate(self.root, each) for each in matches} - gone
             return route.links_to(path) or (route.takes(path) and not (others or route.may_be_empty))
 
         for hook, route in self.routes:
@@ -305,7 +305,7 @@ class _Planner:
             self.plan.notes.append(f"{path} is retired to {RETIRED}, and `uninstall` restores it")
         elif guardable and guarded:
             self._change(path, Content(guard.text(path, conflict.hidden), 0o755))
-            self.retired += [] if path in self.retired else [path]
+            self.retired.add(path)
         elif guardable and replace:
             self._retire(path, Content(guard.text(path, conflict.hidden), 0o755))
             unseen = ", ".join(map(spell, conflict.hidden))
@@ -326,7 +326,7 @@ class _Planner:
             self._save(RETIRED + path, earlier)
         self._change(RETIRED + path, found)
         self._change(path, successor)
-        self.retired += [] if path in self.retired else [path]
+        self.retired.add(path)
 
     def restore(self, path: str) -> None:
         copy, found = changes.read(self.root, RETIRED + path), changes.read(self.root, path)

@@ -9,7 +9,6 @@ import re
 from pathlib import Path
 
 from enroot_lifecycle.config.settings import WRAPPER
-from enroot_lifecycle.setup import changes
 from enroot_lifecycle.setup.changes import Content
 from enroot_lifecycle.site import enroot_conf, rooted
 
@@ -27,14 +26,14 @@ esac
 
 def is_ours(root: Path) -> bool:
     """Whatever the manifest says: enroot's `make install` may have written over our copy."""
-    if changes.locate(root, PATH).is_symlink():
+    if rooted.locate(root, PATH).is_symlink():
         return rooted.same_file(root, PATH, WRAPPER)
     return enroot_conf.is_wrapper(root, PATH)
 
 
 def obstacle(root: Path) -> str | None:
     """Why the wrapper cannot lie there."""
-    place = changes.locate(root, PATH)
+    place = rooted.locate(root, PATH)
     if os.path.lexists(place):
         return None if is_ours(root) else f"{PATH} is the site's own"
     if place.parent.exists() and os.statvfs(place.parent).f_flag & os.ST_RDONLY:

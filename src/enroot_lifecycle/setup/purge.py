@@ -2,18 +2,17 @@
 
 import os
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from enroot_lifecycle.cleanup import sweep as sweeper
-from enroot_lifecycle.cleanup.planner import NodePlanner, node_name
+from enroot_lifecycle.cleanup.planner import NodePlanner
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.setup import changes, machine
-from enroot_lifecycle.stack.squeue import live_jobs
+from enroot_lifecycle.site import rooted
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import COPIES, NOTE_FORMAT, State
 from enroot_lifecycle.state.events import Journal
@@ -24,13 +23,10 @@ from enroot_lifecycle.store.layout import Store, known_places
 
 def directories(root: Path, settings: Settings) -> list[str]:
     paths = settings.paths
-    stores = (
-        known_places(paths, State(paths.state, create=False))
-        if machine.is_live(root)
-        else store_places(paths)
-    )
+    live = machine.is_live(root)
+    stores = known_places(paths, State(paths.state, create=False)) if live else store_places(paths)
     ours = {**dict.fromkeys(stores, "the store"), paths.state: "records and logs"}
-    return [f"{path}: {what}" for path, what in ours.items() if changes.locate(root, path).exists()]
+    return [f"{path}: {what}" for path, what in ours.items() if rooted.locate(root, path).exists()]
 
 
 def inventory(settings: Settings) -> dict[str, str]:
@@ -60,9 +56,7 @@ def free(settings: Settings, name: str | None, dry_run: bool) -> sweeper.Report:
         store=settings.store.replace(idle_after=0),
     )
     node = Node(last, Journal("uninstall"), create=not dry_run)
-    report = sweeper.sweep(
-        node, partial(live_jobs, settings.slurm.bin_dir, settings.slurm.conf, node_name(node, name)), dry_run
-    )
+    report = sweeper.sweep(node, sweeper.squeue_for(node, name), dry_run)
     if report.skipped:
         raise Failure("a sweep is still running", "run `uninstall --purge` again when it has ended")
     return report
@@ -91,12 +85,8 @@ def remove_directories(settings: Settings) -> None:
     for copy in (each for store in stores for each in store.glob(f"{COPIES}/*/*")):
         files.remove(str(copy))
     ours = [each for store in stores for each in (*store.glob("v*"), store / COPIES)]
-    empty = [
-        *(inner for each in ours for inner in each.glob("*")),
-        *ours,
-        *stores,
-        *map(state.user_directory, state.users()),
-    ]
+    inner = [path for each in ours for path in each.glob("*")]
+    empty = [*inner, *ours, *stores, *map(state.user_directory, state.users())]
     changes.remove_if_empty(Path("/"), [*map(str, empty), f"{state.path}/users", state.path])
     for above, name in map(os.path.split, places):
         # What a stranded store leaves. A user may have laid a link on the way to it.

@@ -2,11 +2,9 @@
 
 import shlex
 import sys
-from functools import partial
 from pathlib import Path
 
-from enroot_lifecycle.cleanup.planner import node_name
-from enroot_lifecycle.cleanup.sweep import SQUEUE_SECONDS, Ask
+from enroot_lifecycle.cleanup.sweep import SQUEUE_SECONDS, Ask, squeue_for
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.policy.facts import NAME
@@ -16,7 +14,6 @@ from enroot_lifecycle.setup.contents import SERVICE_UNIT, UNITS
 from enroot_lifecycle.setup.plan import Plan
 from enroot_lifecycle.site import rooted
 from enroot_lifecycle.stack import slurmd
-from enroot_lifecycle.stack.squeue import live_jobs
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
 
@@ -27,7 +24,7 @@ RESTART = "restart slurmd, at a moment when it launches no job,"
 
 def node_and_slurm(settings: Settings, name: str | None) -> tuple[Node, Ask]:
     node = Node(settings, Journal("uninstall"), create=False)
-    return node, partial(live_jobs, settings.slurm.bin_dir, settings.slurm.conf, node_name(node, name))
+    return node, squeue_for(node, name)
 
 
 def needs(root: Path, settings: Settings) -> list[str]:

@@ -88,10 +88,7 @@ def _running() -> str | None:
     """What systemd gives by default here. A slurmd that was started by hand has somebody's own PATH."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if (
-                process.name() == "slurmd"
-                and process.uids().real == 0
-                and "INVOCATION_ID" in process.environ()
-            ):
+            is_slurmd = process.name() == "slurmd" and process.uids().real == 0
+            if is_slurmd and "INVOCATION_ID" in process.environ():
                 return process.environ().get("PATH")
     return None

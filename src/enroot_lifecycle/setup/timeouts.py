@@ -4,21 +4,21 @@ from collections.abc import Iterator
 
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
-from enroot_lifecycle.setup.tree import GRACE_SECONDS
 from enroot_lifecycle.site import slurm_conf
 from enroot_lifecycle.site.includes import Setting
 from enroot_lifecycle.site.site_hooks import HOOKS, Hook
 from enroot_lifecycle.site.slurm_conf import SlurmConf
 
+# How long after its own deadline a hook is killed from outside.
+GRACE_SECONDS = 10
 LONGEST_TIMEOUT = 65533
 DEFAULT_BATCH_START_TIMEOUT = 10
 
 
 def longest_run(hook: Hook, settings: Settings) -> int:
-    work = (
-        settings.precreate.timeout if hook == "prolog" else RENAME_SECONDS + settings.cleanup.epilog_timeout
-    )
-    return work + GRACE_SECONDS
+    if hook == "prolog":
+        return settings.precreate.timeout + GRACE_SECONDS
+    return RENAME_SECONDS + settings.cleanup.epilog_timeout + GRACE_SECONDS
 
 
 def short_limits(conf: SlurmConf, settings: Settings) -> Iterator[tuple[Hook, Setting, int]]:

@@ -15,13 +15,12 @@ from enroot_lifecycle.config.resources import PACKAGE, shipped
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.provision.client import SOCKET
+from enroot_lifecycle.setup.timeouts import longest_run
+from enroot_lifecycle.site.site_hooks import HOOKS
 from enroot_lifecycle.state.node import store_places
 
-# How long after its own deadline a hook is killed from outside.
-GRACE_SECONDS = 10
 # Debian's cron silently cuts a longer command.
 MAX_CRON_LINE = 990
 
@@ -54,7 +53,7 @@ def schedule(seconds: int) -> str:
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped("templates")),
         undefined=jinja2.StrictUndefined,
@@ -68,21 +67,17 @@ def _templates() -> jinja2.Environment:
 
 
 def render(cluster: Cluster) -> list[RenderedFile]:
-    settings, environment = cluster.settings, _templates()
-    epilog_seconds = RENAME_SECONDS + settings.cleanup.epilog_timeout
+    settings, environment = cluster.settings, templates()
     context = {
         "settings": settings,
         "stores": store_places(settings.paths),
         "cluster_text": cluster.text,
         "cluster_file": CLUSTER_FILE,
         "python": settings.hooks.python or sys.executable,
-        # Another interpreter finds the package by itself.
         "socket": SOCKET,
+        # Another interpreter finds the package by itself.
         "packages": "" if settings.hooks.python else str(PACKAGE.parent),
-        "limits": {
-            "prolog": settings.precreate.timeout + GRACE_SECONDS,
-            "epilog": epilog_seconds + GRACE_SECONDS,
-        },
+        "limits": {hook: longest_run(hook, settings) for hook in HOOKS},
     }
     rendered = []
     for name in environment.list_templates(filter_func=lambda name: "/" in name and name.endswith(".j2")):
@@ -92,9 +87,8 @@ def render(cluster: Cluster) -> list[RenderedFile]:
                 "hooks.python: the path is too long for a crontab line", "link to it from a shorter one"
             )
         if text:
-            rendered.append(
-                RenderedFile("/" + name.removesuffix(".j2"), text, 0o755 if text[:2] == "#!" else 0o644)
-            )
+            mode = 0o755 if text.startswith("#!") else 0o644
+            rendered.append(RenderedFile("/" + name.removesuffix(".j2"), text, mode))
     return rendered
 
 

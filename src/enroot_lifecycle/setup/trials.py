@@ -57,10 +57,9 @@ def obstacles(settings: Settings, keys: Iterable[str]) -> list[Obstacle]:
     state, templates = State(settings.paths.state), directories.wanted(settings.paths)
     with state.lock(locks.task("trial"), Deadline(SECONDS)):
         # A file server would not know these users.
-        for key in (
-            key for key in keys if state.mounts.is_local(os.path.realpath(fixed_part(templates[key])))
-        ):
-            if obstacle := _try_directory(settings, key, templates[key]):
+        for key in keys:
+            is_local = state.mounts.is_local(os.path.realpath(fixed_part(templates[key])))
+            if is_local and (obstacle := _try_directory(settings, key, templates[key])):
                 found.setdefault(obstacle.path, obstacle)
     return list(found.values())
 
@@ -98,9 +97,8 @@ def _use(key: str, path: str) -> bool:
     if key == "config":
         os.stat(path)
         return True
-    file = os.open(
-        name := f"{path}/{PREFIX}{os.urandom(6).hex()}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700
-    )
+    name = f"{path}/{PREFIX}{os.urandom(6).hex()}"
+    file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700)
     try:
         os.write(file, b"#!/bin/sh\n")
         # By descriptor, since a user may be able to put a program of their own under the name.
@@ -223,12 +221,9 @@ def _overlay_path(settings: Settings) -> Iterator[str]:
     node, deadline = Node(settings, Journal("doctor")), Deadline(SECONDS)
     store = Store.make(settings.paths, node.state)
     run = Run(job=0, boot=node.boot, started=uptime_us())
-    path, collector = (
-        overlay.new_path(store.directory(0, create=True), run, "probe", JOB),
-        Collector(node, store),
-    )
+    path = overlay.new_path(store.directory(0, create=True), run, "probe", JOB)
     with node.state.lock(locks.overlay(path), deadline):
         try:
             yield path
         finally:
-            collector.abandon(path)
+            Collector(node, store).abandon(path)

@@ -162,7 +162,8 @@ def _read_file(conf: EnrootConf, path: str, text: str, unread: tuple[str, str] |
         else:
             if value and not first:
                 conf.settings[key] = setting
-                conf.traps.update({key: trap} if trap else {})
+                if trap:
+                    conf.traps[key] = trap
             continue
         conf.ignored.append(Ignored(setting, *why))
 

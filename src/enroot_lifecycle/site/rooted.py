@@ -28,7 +28,7 @@ def under(root: Path, path: str) -> Path:
         raise BadInput(explain(error).message, "remove the loop of links") from None
 
 
-def entry(root: Path, path: str) -> Path:
+def locate(root: Path, path: str) -> Path:
     """Where the name itself lies, be it a link. Two spellings of one name give the same."""
     return under(root, os.path.dirname(path)) / os.path.basename(path)
 

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -116,10 +117,8 @@ def _enroot_paths(root: Path, program: str | None) -> list[str]:
     conf = enroot_conf.read(root, enroot_conf.find_enroot(root, program))
     templates = []
     for name in ("runtime", "cache", "data"):
-        try:
+        with suppress(BadInput):
             templates.append(conf.template(name))
-        except BadInput:
-            continue
     return templates
 
 
@@ -200,9 +199,9 @@ def _is_enroots(target: str, enroots: list[str]) -> bool:
 def _targets(action: Action) -> list[str]:
     if action.name in ("install", "mkdir"):
         return [each for each in action.operands if not re.fullmatch(r"\d+|\{(uid|gid|user)\}", each)]
-    return {"chmod": action.operands[1:], "chown": action.operands[1:], "rm": action.operands}.get(
-        action.name, []
-    )
+    if action.name in ("chmod", "chown"):
+        return action.operands[1:]
+    return action.operands if action.name == "rm" else []
 
 
 def _is_our_job(action: Action, enroots: list[str]) -> bool:
