@@ -10,6 +10,7 @@ from enroot_lifecycle import api
 from enroot_lifecycle.cli.main import COMMANDS, cli
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import Settings
+from enroot_lifecycle.state import locks
 from harness.manual import PAGES, blocks, first_column, page, section
 from harness.product import CHECKOUT
 
@@ -64,6 +65,23 @@ def test_every_message_under_troubleshooting_is_one_of_ours():
     everything = "".join(path.read_text() for path in sources)
     messages = first_column(section("troubleshooting", "From enroot-lifecycle"))
     assert messages and [message for message in messages if message not in everything] == []
+
+
+def test_the_tour_of_the_source_names_what_is_there():
+    package, text = CHECKOUT / "src/enroot_lifecycle", page("development")
+    for name in re.findall(r"`(\w+/[a-z_/]+\.py)`", text):
+        assert (package / name).exists() or (CHECKOUT / name).exists(), name
+    rows = re.findall(r"^\| (?:User|Root) \| `(.*?)` \| (.*?) \|", text, re.M)
+    assert rows
+    for name, functions in rows:
+        for function in re.findall(r"(\w+)`", functions):
+            assert f"def {function}(" in (package / name).read_text(), (name, function)
+
+
+def test_the_locks_are_listed_in_their_order():
+    [line] = [line for line in section("development", "Locks").splitlines() if line.startswith("`task`")]
+    named = re.findall(r"^def (\w+)", inspect.getsource(locks), re.M)
+    assert list(dict.fromkeys(re.findall(r"`(\w+)`", line))) == named
 
 
 def test_every_make_target_exists():
