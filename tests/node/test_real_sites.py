@@ -216,7 +216,7 @@ def test_a_jail_must_show_steps_the_same_directories(site, look):
     site.configure(enroot={"wrapper": True})
     assert ids(jail(look(plugin))) == ["wrapper-not-found"]
     (copy := site.root / "jail/usr/local/bin/enroot").parent.mkdir(parents=True)
-    copy.write_bytes(slurmd.SIGN)
+    copy.write_bytes(slurmd.WRAPPER_MARK)
     copy.chmod(0o755)
     assert ids(jail(look(plugin))) == []
 

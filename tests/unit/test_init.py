@@ -202,7 +202,7 @@ def test_init_names_an_enroot_that_only_slurmds_path_leads_to(image):
     image.write("/opt/e/bin/enroot", script)
     image.write("/opt/e/etc/enroot.conf", image.path(ENROOT).read_text().replace("/var/lib", "/raid"))
     image.write("/etc/systemd/system/slurmd.service", "Environment=PATH=/usr/local/bin:/opt/e/bin:/usr/bin\n")
-    image.write("/usr/local/bin/enroot", f"#!/bin/sh\n{slurmd.SIGN.decode()}\n")
+    image.write("/usr/local/bin/enroot", f"#!/bin/sh\n{slurmd.WRAPPER_MARK.decode()}\n")
     settings = file.parse(run("init", "--root", image.root).stdout)
     assert (settings.enroot.program, settings.paths.data) == ("/opt/e/bin/enroot", "/raid/enroot/user-{uid}")
 

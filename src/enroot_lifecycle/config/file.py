@@ -238,6 +238,4 @@ def read_text(path: str | Path, limit: int) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"line {line} is not UTF-8", "save the file as UTF-8") from None
-    return "".join(
-        line + "\n" for line in text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
-    )
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n") + "\n"

@@ -56,11 +56,8 @@ def normalise(path: str) -> str:
 
 def require_own_directory(template: str) -> str:
     homes = ("{home}", "/home/{user}")
-    if (
-        template in SYSTEM_DIRECTORIES
-        or template in homes
-        or any(is_within(template, kernel) for kernel in ("/proc", "/sys"))
-    ):
+    is_the_kernels = any(is_within(template, top) for top in ("/proc", "/sys"))
+    if template in SYSTEM_DIRECTORIES or template in homes or is_the_kernels:
         raise BadInput(
             f"{spell(template)} holds other files, and removal needs a directory of its own",
             "name a directory below it, such as /var/lib/enroot/user-$(id -u)",

@@ -18,8 +18,10 @@ PARTIAL = ".enroot-lifecycle-partial."
 class Descriptor:
     """As os.open, for a `with` block."""
 
-    def __init__(self, path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> None:
-        self.fd = os.open(path, flags, 0o600)
+    def __init__(
+        self, path: str | os.PathLike[str], flags: int = os.O_RDONLY, dir_fd: int | None = None
+    ) -> None:
+        self.fd = os.open(path, flags, 0o600, dir_fd=dir_fd)
 
     def __enter__(self) -> int:
         return self.fd

@@ -109,7 +109,7 @@ def started_again(record: Record, items: Sequence[Item]) -> list[str]:
     return [item.name for item in older if may_have_started(record, item)]
 
 
-def shields(record: Record, container: Item, scope: str) -> bool:
+def protects(record: Record, container: Item, scope: str) -> bool:
     """Whether only this record keeps a second epilog from taking the container for one of Pyxis's own."""
     name = container.name
     return name in (record.before or ()) and pyxis.own_form_job(name, scope) == record.run.job

@@ -112,7 +112,9 @@ class _Planner:
             return False
         lately = self.situation.uptime - (record.ended or 0) <= self.rules.min_age * 1e6
         second_epilog_may_come = record.run.boot == self.situation.boot and (lately or not self.sweeping)
-        return not (second_epilog_may_come and any(ownership.shields(record, c, self.scope) for c in staying))
+        return not (
+            second_epilog_may_come and any(ownership.protects(record, c, self.scope) for c in staying)
+        )
 
     def _with_job(self, item: Item, job: int, what: str) -> Decision:
         """For something whose name or place proves which job it belongs to."""

@@ -59,7 +59,8 @@ def make_room(
     for decision in in_order_of_going(decisions):
         if need and (decision.remove or decision.item.kind not in ("container", "overlay")):
             need = need.minus(amount_of(decision.item))
-            chosen += [] if decision.remove else [decision]
+            if not decision.remove:
+                chosen.append(decision)
     if need:
         last_resort, need = _Containers(decisions, amount_of).choose(need, bearable, over_share)
         chosen += last_resort

@@ -2,10 +2,7 @@
 
 import posixpath
 import re
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from enroot_lifecycle.config.settings import WRAPPER, Settings
 from enroot_lifecycle.linux import programs
@@ -14,6 +11,7 @@ from enroot_lifecycle.setup.changes import Content
 from enroot_lifecycle.setup.contents import UNITS
 from enroot_lifecycle.setup.manual import MARK
 from enroot_lifecycle.site import enroot_conf, rooted, slurmd_unit
+from enroot_lifecycle.stack import slurmd
 
 DIRECTORY = posixpath.dirname(WRAPPER)
 ENVIRONMENT = "/etc/enroot-lifecycle/slurmd.env"
@@ -86,9 +84,5 @@ def _theirs(root: Path) -> list[str]:
 
 def _running() -> str | None:
     """What systemd gives by default here. A slurmd that was started by hand has somebody's own PATH."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            is_slurmd = process.name() == "slurmd" and process.uids().real == 0
-            if is_slurmd and "INVOCATION_ID" in process.environ():
-                return process.environ().get("PATH")
-    return None
+    started_by_systemd = (each for each in slurmd.running() if "INVOCATION_ID" in each.environment)
+    return next((each.environment.get("PATH") for each in started_by_systemd), None)

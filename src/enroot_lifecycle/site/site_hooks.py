@@ -41,7 +41,7 @@ class Conflict:
     reason: str
     replaceable: bool  # the script does nothing but our job, on the cluster file's paths
     removes: bool  # false if it only makes directories, or removes the ending job's containers
-    foreign: str | None  # what it tends and our hooks do not, if only that keeps it from being replaceable
+    foreign: str | None  # what it manages and our hooks do not, if only that keeps it from being replaceable
     hidden: tuple[str, ...] = ()  # if it cannot see these directories, it does no harm
 
 
@@ -82,11 +82,11 @@ def _called_by(script: str, root: Path) -> Iterator[str]:
 
 def conflicts(conf: SlurmConf, root: Path, settings: Settings | None = None) -> list[Conflict]:
     """One for each script. The paths are those of enroot.conf, and of `settings` if given."""
-    sites = tended = _enroot_paths(root, settings.enroot.program if settings else None)
+    sites = managed = _enroot_paths(root, settings.enroot.program if settings else None)
     ours, stores = [], []
     if settings:
         paths = settings.paths
-        tended = [paths.runtime, paths.cache, paths.data]
+        managed = [paths.runtime, paths.cache, paths.data]
         stores = store_places(paths)
         # A script may spare the data path, and still reach a store that lies above it.
         ours = [paths.state, choose_place(paths, MountTable()) if root == Path("/") else stores[0]]
@@ -95,7 +95,7 @@ def conflicts(conf: SlurmConf, root: Path, settings: Settings | None = None) -> 
         for path in scripts_run(conf, hook, root):
             if not is_ours(path):
                 actions = read_actions(root, guard.original(root, path))
-                found += _judge(path, hook, actions, sites, tended, ours, stores)
+                found += _judge(path, hook, actions, sites, managed, ours, stores)
     return found
 
 
@@ -127,12 +127,12 @@ def _judge(
     hook: Hook,
     actions: Sequence[Action],
     sites: list[str],
-    tended: list[str],
+    managed: list[str],
     ours: list[str],
     stores: list[str],
 ) -> list[Conflict]:
-    """`sites` are enroot.conf's paths, and `tended` those that our hooks make and clean."""
-    enroots, removals, duplicates = sites + tended, [], []
+    """`sites` are enroot.conf's paths, and `managed` those that our hooks make and clean."""
+    enroots, removals, duplicates = sites + managed, [], []
     hidden: list[str | None] = []
     for index, action in enumerate(actions):
         if action.name == "enroot" and action.operands[:1] == ["remove"]:
@@ -158,8 +158,8 @@ def _judge(
         return []
     line, reason = (removals or duplicates)[0]
     only_our_job = all(_is_our_job(action, enroots) for action in actions)
-    untended = [target for action in actions for target in _untended(action, sites, tended)]
-    foreign = _shown(untended[0]) if only_our_job and untended else None
+    unmanaged = [target for action in actions for target in _unmanaged(action, sites, managed)]
+    foreign = _shown(unmanaged[0]) if only_our_job and unmanaged else None
     can_hide = (
         removals
         and all(hidden)
@@ -218,13 +218,13 @@ def _is_our_job(action: Action, enroots: list[str]) -> bool:
     )
 
 
-def _untended(action: Action, sites: list[str], tended: list[str]) -> Iterator[str]:
+def _unmanaged(action: Action, sites: list[str], managed: list[str]) -> Iterator[str]:
     """The action's targets that nothing would make or clean, were the script retired."""
     for target in [UNKNOWN] if action.name == "enroot" else _targets(action):
         # What the text does not spell out comes from enroot.conf.
         for path in sites if target.startswith(UNKNOWN) else [target]:
-            inside = action.name == "rm" and any(holds(each, path) for each in tended)
-            if not (inside or any(holds(path, each) for each in tended)):
+            inside = action.name == "rm" and any(holds(each, path) for each in managed)
+            if not (inside or any(holds(path, each) for each in managed)):
                 yield path
 
 

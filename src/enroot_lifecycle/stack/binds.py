@@ -50,10 +50,8 @@ def _sources(program: str | None) -> Iterator[str]:
     scripts = [program] if program else PROGRAMS
     built_in = [path for script in scripts for path in re.findall(SYSCONF, _read(script))]
     usual = built_in or ["/etc/enroot"]
-    for top in {
-        *usual,
-        *(path for each in usual for path in re.findall(SYSCONF, _read(f"{each}/enroot.conf"))),
-    }:
+    configured = [path for each in usual for path in re.findall(SYSCONF, _read(f"{each}/enroot.conf"))]
+    for top in {*usual, *configured}:
         for directory, suffix in ((f"{top}/mounts.d", ".fstab"), (f"{top}/hooks.d", ".sh")):
             for name in files.names_in(directory):
                 text = _read(f"{directory}/{name}") if name.endswith(suffix) else ""

@@ -212,10 +212,8 @@ def _full_disk(line: str, before: str, arguments: Sequence[str], environment: Ma
         place, setting = f"the image cache {arguments[2].partition('/import.')[0]}", "images.cache"
     # The last is GNU parallel's.
     elif "Extracting image" in before or line.startswith(("tar", "mkdir")) or "Is the disk full" in line:
-        place, setting = (
-            f"the temp path {os.path.dirname(environment.get('ENROOT_TEMP_PATH', ''))}",
-            "ENROOT_TEMP_PATH",
-        )
+        temp = os.path.dirname(environment.get("ENROOT_TEMP_PATH", ""))
+        place, setting = f"the temp path {temp}", "ENROOT_TEMP_PATH"
     else:
         place, setting = f"the layer cache {environment.get('ENROOT_CACHE_PATH', '')}", "ENROOT_CACHE_PATH"
     return Failure(

@@ -39,8 +39,5 @@ def unmistakable_job(directory: str, scope: str) -> int | None:
 
 def import_file_job(name: str) -> int | None:
     """The job of a JOB.STEP.squashfs file, which an import leaves when it is killed."""
-    return (
-        own_form_job(PREFIX + name.removesuffix(".squashfs"), "global")
-        if name.endswith(".squashfs")
-        else None
-    )
+    step = name.removesuffix(".squashfs")
+    return own_form_job(PREFIX + step, "global") if step != name else None

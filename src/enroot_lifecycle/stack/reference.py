@@ -61,13 +61,8 @@ def parse(image: str) -> Reference:
     if not match or ".." in match["repository"]:
         raise BadInput(f"{shown!r} is not an image", "write /PATH, ./PATH or [USER@][REGISTRY#]IMAGE[:TAG]")
     registry, repository = match["registry"] or match["host"] or HUB, match["repository"]
-    if (
-        registry == HUB
-        and "." in repository
-        and "/" not in repository
-        and not match["registry"]
-        and not match["tag"]
-    ):
+    is_bare = registry == HUB and not (match["registry"] or match["tag"])
+    if is_bare and "." in repository and "/" not in repository:
         raise BadInput(
             f"{shown} looks like a registry with no image",
             "an unquoted # starts a comment in an #SBATCH line, so quote the value",

@@ -27,12 +27,8 @@ class Request(Value):
 
 def check_label(label: str) -> str:
     letters = label.replace("_", "a").replace("-", "a").replace(".", "a")
-    if (
-        not (letters.isascii() and letters.isalnum())
-        or label[0] in ".-"
-        or ".." in label
-        or len(label) > MAX_LABEL
-    ):
+    is_plain = letters.isascii() and letters.isalnum()
+    if not is_plain or label[0] in ".-" or ".." in label or len(label) > MAX_LABEL:
         raise BadInput(
             f"{shorten(label, 80)!r} is not a valid label",
             f"use up to {MAX_LABEL} letters, digits, '_', '-' and single dots, and start with a letter",
@@ -86,12 +82,8 @@ def read_requests(
     if name and image and flag in ("", "auto", "no_exec") and all(name != other.name for other in requests):
         # Pyxis splits the output of `enroot list` at blanks, so it could never find such a name.
         if "/" in name or " " in name or not name.isprintable() or len(name.encode()) > 200:
-            refusals.append(
-                BadInput(
-                    f"{shorten(name, 80)!r} is not a usable container name",
-                    "use up to 200 bytes, with no slash or blank",
-                )
-            )
+            cause = f"{shorten(name, 80)!r} is not a usable container name"
+            refusals.append(BadInput(cause, "use up to 200 bytes, with no slash or blank"))
         else:
             requests.append(Request(name=name, image=image, job_scoped=False))
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from enroot_lifecycle.value import Value
 
 # Only a wrapper that can wait for the service holds this.
-SIGN = b"enroot_lifecycle_ask"
+WRAPPER_MARK = b"enroot_lifecycle_ask"
 # Pyxis's epilog sets this, whatever slurmd has.
 EPILOG_PATH = "/usr/local/bin:/usr/bin:/bin"
 # The wrapper is far shorter, and a site's enroot may be a large binary.
@@ -27,9 +27,8 @@ def running() -> list[Slurmd]:
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
             # Anybody can give a process this name, but only root's counts.
-            if _read(f"/proc/{pid}/comm").strip() != b"slurmd" or b"\nUid:\t0\t" not in _read(
-                f"/proc/{pid}/status"
-            ):
+            is_slurmd = _read(f"/proc/{pid}/comm").strip() == b"slurmd"
+            if not (is_slurmd and b"\nUid:\t0\t" in _read(f"/proc/{pid}/status")):
                 continue
             variables = os.fsdecode(_read(f"/proc/{pid}/environ")).split("\0")
             called, *arguments = os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")
@@ -59,7 +58,7 @@ def epilog_finds_wrapper() -> bool:
 def is_wrapper(program: str) -> bool:
     try:
         with open(program, "rb") as file:
-            return SIGN in file.read(MAX_WRAPPER_BYTES)
+            return WRAPPER_MARK in file.read(MAX_WRAPPER_BYTES)
     except OSError:
         return False
 

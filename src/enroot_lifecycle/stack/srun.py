@@ -44,11 +44,8 @@ def split_options(options: Sequence[str], also: Mapping[str, str] | None = None)
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
             # srun takes any unambiguous start of a name.
-            meant = (
-                [name]
-                if name in placing
-                else [full for full in placing if len(name) > 3 and full.startswith(name)]
-            )
+            starting_so = [full for full in placing if len(name) > 3 and full.startswith(name)]
+            meant = [name] if name in placing else starting_so
             name, flags = meant[0] if len(meant) == 1 else "", ""
         else:
             rest = word[1:].lstrip(FLAGS) if word.startswith("-") else ""

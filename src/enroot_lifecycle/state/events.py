@@ -44,11 +44,9 @@ class Journal:
         if to_syslog:
             priority = SYSLOG_WARNING if event["action"] in ("refused", "failed") else SYSLOG_INFO
             self._syslog(priority, describe(event))
-        try:
-            if self.state:
+        if self.state:
+            with suppress(OSError, Failure):
                 _append(self.state, event["uid"], to_json(event).encode() + b"\n")
-        except (OSError, Failure):
-            pass
 
     def fail(
         self,

@@ -9,6 +9,7 @@ import stat
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.light import suppress
+from enroot_lifecycle.linux.files import Descriptor
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.state import events
 from enroot_lifecycle.text import is_number, printable
@@ -75,14 +76,11 @@ def is_in_syslog(event: dict[str, Any]) -> bool:
 
 def read(data: str, uid: int, job: int) -> Iterator[dict[str, Any]]:
     """As entries of the log, with the time of the last."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
-        with open_directory(data) as cursor:
-            fd = os.open(f"{PREFIX}{job}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=cursor.fd)
-        try:
+        with open_directory(data) as cursor, Descriptor(f"{PREFIX}{job}", flags, cursor.fd) as fd:
             status = os.fstat(fd)
             text = os.read(fd, MAX_BYTES) if stat.S_ISREG(status.st_mode) and status.st_uid == uid else b""
-        finally:
-            os.close(fd)
     except (OSError, Failure):
         return
     lines = os.fsdecode(text).split("\n")

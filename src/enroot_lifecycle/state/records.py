@@ -94,13 +94,11 @@ def write(state: State, record: Record) -> None:
     content |= {key: getattr(record, key) for key in FIELDS}
     files.write_json(path := _path(state, record, record.live), content, reader=record.uid)
     for directory in others:
-        try:
+        with suppress(OSError):
             files.make_directory(directory, 0o700)
             # In place, so that a kill leaves nothing else. An empty copy still names its run.
             with open(f"{directory}/{os.path.basename(path)}", "wb") as copy:
                 copy.write(to_json(content).encode())
-        except OSError:
-            pass
 
 
 def begin(state: State, record: Record) -> None:
@@ -128,11 +126,8 @@ def end(state: State, record: Record) -> None:
 
 
 def drop(state: State, record: Record) -> None:
-    if not any(
-        other.live
-        for other in read(state, record.uid)
-        if other.run.job == record.run.job and other.run != record.run
-    ):
+    runs = (other for other in read(state, record.uid) if other.run.job == record.run.job)
+    if not any(other.live and other.run != record.run for other in runs):
         outcomes.drop(state, record)
     for directory in reversed(_directories(state, record.uid)):
         for suffix in ("live", "ended"):

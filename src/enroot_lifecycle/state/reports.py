@@ -84,16 +84,14 @@ def _owner_of_our_files(top: int) -> int:
 
 def _enter(top: int, name: str, owner: int) -> bool:
     try:
-        fd = os.open(name, os.O_PATH | NO_FOLLOW, dir_fd=top)
+        part = files.Descriptor(name, os.O_PATH | NO_FOLLOW, top)
     except (FileNotFoundError, NotADirectoryError):
         return False
-    try:
+    with part as fd:
         status = os.fstat(fd)
         if is_ours := status.st_uid == owner and not status.st_mode & 0o022:
             os.chdir(fd)
         return is_ours
-    finally:
-        os.close(fd)
 
 
 def _read(path: str, limit: int) -> bytes:
