@@ -103,6 +103,7 @@ def pulls(product, storage):
     with on_disk(product, storage.parent) as way:
         stock = _serve(way(), storage)
         stock_first, stock_new = (cold_step(stock, image)[0] for image in (FIRST, NEW_TAG))
+        stock.end_job()
         stock.lab.configure(plugstack="use_enroot_load=1")
         stock.lab.run(["sh", "-c", "rm -rf /var/cache/enroot/*/*"], "n1")
         loading = cold_step(stock, FIRST)[0]
