@@ -3,6 +3,7 @@
 import os
 import stat
 import tarfile
+from functools import partial
 
 import pytest
 
@@ -22,15 +23,15 @@ def diff_id(archive):
     return digest_of(archive).removeprefix("sha256:")
 
 
-def offer(steps, archive, claimed=None, user=ANA, kind="shared"):
+def offer(steps, archive, claimed=None, user=ANA, kind="shared", blob="", wanted="send"):
     """The service's last answer to a layer that is small enough for a pipe."""
     if user not in steps.jobs:
         steps.new_job(user)
     reading, writing = os.pipe()
     with open(reading, "rb"), open(writing, "wb") as pipe:
-        request = "layer", steps.jobs[user], claimed or diff_id(archive), kind, "test"
+        request = "layer", steps.jobs[user], claimed or diff_id(archive), blob, kind, "test"
         caller = steps.service.call(*request, user=user, fd=reading)
-        assert caller.answer() == ["ok", "send"]
+        assert caller.answer() == ["ok", wanted]
         pipe.write(archive)
     answer = caller.answer()
     steps.settle()
@@ -86,6 +87,17 @@ def test_knowing_a_digest_gives_nobody_a_layer(site, steps, registry):
     [listed] = site.path("cache").glob("*/v1/*/layers")
     answer = steps.service.create(steps.jobs[BEN], "pyxis_x", listed, BEN).go().answer()
     assert (answer[0], entries(site), site.names(BEN)[1:]) == ("lacks", before, [])
+
+
+def test_a_second_user_shows_a_layer_by_the_download_that_it_came_from(site, steps):
+    private, download = layer(("secret", "ana's")), b"its bytes, compressed"
+    second = partial(offer, steps, claimed=diff_id(private), user=BEN)
+    assert offer(steps, private, blob=diff_id(download)) == "ok"
+    assert "another hash" in second(b"mine", blob=diff_id(b"mine"))
+    assert "another hash" in second(b"mine", blob=diff_id(download), wanted="send blob")
+    assert list(site.store_path().glob(f"v2/{BEN.uid}/use.*")) == []
+    assert second(download, blob=diff_id(download), wanted="send blob") == "ok"
+    assert len(list(site.store_path().glob(f"v2/{BEN.uid}/use.*"))) == 1
 
 
 def test_no_diff_id_names_a_layer_that_is_one_users_own(site, steps):

@@ -1,6 +1,5 @@
 """One reader for each kind of value in the cluster file."""
 
-import difflib
 import re
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -15,6 +14,9 @@ T = TypeVar("T")
 
 
 def nearest(word: str, known: Collection[str]) -> str:
+    # Each step on a registry's image reads the cluster file.
+    import difflib
+
     return difflib.get_close_matches(word.lower()[:100], known, n=1, cutoff=0)[0]
 
 

@@ -9,7 +9,8 @@ from enroot_lifecycle.provision.wire import VERSION, WORKING, Channel, Garbled
 SOCKET = "/run/enroot-lifecycle/socket"
 SILENT_SECONDS = 5
 MADE, FOUND, TAKEN, FREE, MOUNT = "made", "found", "taken", "free", "mount"
-SEND = "send"
+# What the service may want of a layer: its tar archive, or the bytes that its registry sends.
+SEND, SEND_BLOB = "send", "send blob"
 
 
 class Unserved(Exception):

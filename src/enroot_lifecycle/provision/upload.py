@@ -29,7 +29,7 @@ DECOMPRESSORS = {b"\x1f\x8b": ("igzip", "pigz", "gzip"), b"\x28\xb5\x2f\xfd": ("
 MAGIC_BYTES = 4
 # A second one is for what has been evicted during the first.
 ROUNDS = 2
-FEWEST_AT_ONCE, MOST_AT_ONCE = 4, 16
+FEWEST_AT_ONCE, MOST_AT_ONCE = 6, 16
 # Reports come after that many seconds, or a quarter of the wait so far: a job's log has room for few.
 REPORT_SECONDS = 5
 
@@ -109,18 +109,25 @@ class Upload:
         """What the service has found wrong with the layer, if anything."""
         reading, writing = os.pipe()
         pipes.widen(writing)
-        request = "layer", self.job, self.layers.diff_ids[place], kind, self.layers.shown
+        request = (
+            "layer",
+            self.job,
+            self.layers.diff_ids[place],
+            self.digests[place].partition(":")[2],
+            kind,
+            self.layers.shown,
+        )
         with ExitStack() as held:
             service = held.enter_context(open(writing, "wb"))
             with open(reading, "rb"):
                 blob = held.enter_context(self.blobs.opened(self.digests[place])) if place else None
                 call = held.enter_context(client.Call(*request, fd=reading))
-            if self._answer(call) != [client.SEND]:
+            if (wanted := self._answer(call)) not in ([client.SEND], [client.SEND_BLOB]):
                 return []
             # The service says why it has stopped reading.
             with suppress(BrokenPipeError), service:
                 if blob:
-                    with _Decompressor(service) as stream:
+                    with _Decompressor(service, is_needed=wanted == [client.SEND]) as stream:
                         blob(lambda source: self._counted(place, stream.take(source)))
                 else:
                     service.write(self._top)
@@ -143,9 +150,9 @@ class Upload:
 class _Decompressor:
     """It outlasts a cut download. Its exit status does not matter: the service checks what comes out."""
 
-    def __init__(self, output: IO[bytes]) -> None:
+    def __init__(self, output: IO[bytes], is_needed: bool) -> None:
         self._output, self._first = output, b""
-        self._input: IO[bytes] | None = None
+        self._input = None if is_needed else output
         self._held = ExitStack()
 
     def __enter__(self) -> _Decompressor:

@@ -16,7 +16,7 @@ FIELDS = {
     "ping": (),
     "create": ("job", "name", "owner", "reference"),
     "stock": ("job", "reference"),
-    "layer": ("job", "diff_id", "kind", "reference"),
+    "layer": ("job", "diff_id", "blob", "kind", "reference"),
     "remove": ("job", "name", "target"),
     "discard": ("job", "container"),
     "evict": ("target",),
@@ -35,6 +35,7 @@ class Request(Value):
     owner: str = ""  # "job" for a container that goes with the job, whatever its name
     reference: str = ""  # what the image was imported from
     diff_id: str = ""
+    blob: str = ""  # the hash of that layer as its registry sends it
     kind: str = ""  # of a layer's entry: "shared", or the user's "own"
     target: str = ""  # where the link that was removed led, or the image to evict
     container: str = ""  # as its owner named it; only ever compared with what is there
@@ -55,6 +56,8 @@ def parse(message: list[str], files: int) -> Request:
         raise BadInput(f"the service takes only printable names of up to {MAX_NAME} bytes")
     if "diff_id" in given and not re.fullmatch("[0-9a-f]{64}", given["diff_id"]):
         raise BadInput("a diff id is 64 hexadecimal digits")
+    if not re.fullmatch("([0-9a-f]{64})?", given.get("blob", "")):
+        raise BadInput("a blob's hash is 64 hexadecimal digits")
     if given.get("owner", "") not in ("", "job"):
         raise BadInput("the request's owner field must be empty or 'job'")
     if not (reference := given.get("reference", "")).isprintable() or len(reference) > MAX_REFERENCE:

@@ -27,7 +27,7 @@ from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Made, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
 from enroot_lifecycle.provision import driver, precreate
-from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, SEND, TAKEN
+from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, SEND, SEND_BLOB, TAKEN
 from enroot_lifecycle.provision.wire import Channel, Garbled
 from enroot_lifecycle.service.release import release, release_nameless
 from enroot_lifecycle.service.requests import Request, parse
@@ -119,7 +119,10 @@ class Worker:
         if is_disabled():
             raise Failure("enroot-lifecycle is disabled on this node")
         if not record.data:
-            raise Failure("the data path is in a home directory, or not on this node's own disks")
+            raise Failure(
+                "the job's record names no data path: it is in a home directory or on a network file system,"
+                " or the disk was full when the job began"
+            )
         # Once it has its answer the caller hangs up, and the store is still to be trimmed.
         deadline = waiting.patiently(
             node.settings.precreate.timeout,
@@ -139,7 +142,11 @@ class Worker:
             node, store, caller, request.diff_id, request.kind == "own", request.reference, deadline
         )
         try:
-            upload.receive(self.channel.files[0], partial(self._reply, "ok", SEND))
+            upload.receive(
+                self.channel.files[0],
+                request.blob,
+                lambda as_sent: self._reply("ok", SEND_BLOB if as_sent else SEND),
+            )
         except BadLayer as error:
             return self._finish(error.message, error.hint)
         except Failure:

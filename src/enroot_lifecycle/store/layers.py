@@ -13,7 +13,7 @@ from functools import partial
 from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.images import layer_list, untar
-from enroot_lifecycle.linux import programs
+from enroot_lifecycle.linux import files, programs
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.linux.files import STAGING
@@ -67,15 +67,20 @@ class Upload:
         self.key, self.what = key_of(diff_id, account if own else None), entries.layer_of(image)
         self.maker = in_private(account, deadline) if own else BUILDER
 
-    def receive(self, stream: int, ask_for_it: Callable[[], None]) -> None:
-        """`stream` gives the tar archive, once it is asked for. It is not, if the user has the layer."""
+    def receive(self, stream: int, blob: str, ask_for_it: Callable[[bool], None]) -> None:
+        """`stream` gives the layer once it is asked for, which it is not if the user has it.
+
+        `blob` is the hash of the layer as its registry sends it. If the entry came from the same, the user is
+        asked for those bytes, and need not decompress them. That rests on the word of the entry's first user,
+        who could give the layer away in any case.
+        """
         if not stat.S_ISFIFO(os.fstat(stream).st_mode):
             raise Failure("a layer must come through a pipe")
         try:
             with self._turn() as name:
                 if not ((found := self._find()) and is_shown(self.store, self.uid, str(found.image))):
                     with slots.for_a_layer(self.node.state, self.uid, self.deadline):
-                        self._take(name, stream, ask_for_it, found)
+                        self._take(name, stream, blob, ask_for_it, found)
         finally:
             Collector(self.node, self.store).empty_trash([0], Deadline(TIDY_SECONDS), quietly=True)
 
@@ -99,24 +104,28 @@ class Upload:
         with lock:
             yield name
 
-    def _take(self, name: str, stream: int, ask_for_it: Callable[[], None], found: Item | None) -> None:
+    def _take(
+        self, name: str, stream: int, blob: str, ask_for_it: Callable[[bool], None], found: Item | None
+    ) -> None:
         node, store, settings = self.node, self.store, self.node.settings
         most = budget_of(settings, space_at(store.top).capacity)
+        as_sent = bool(found and blob and blob == files.read_json(f"{found.path}/meta.json").get("blob"))
         with Build(node, store, name, self.uid, self.what, self.maker, self.deadline) as build:
-            work = partial(
+            unpack = partial(
                 untar.unpack, stream, self.diff_id, most, f"./{TOP}", build.claim.ask, Deadline(math.inf)
             )
-            ask_for_it()
-            limits = partial(limits_of, settings, 0, 2)
+            check = partial(untar.check, stream, blob if as_sent else self.diff_id, most)
+            ask_for_it(as_sent)
+            # One CPU hashes, and one runs tar.
             build.run(
-                partial(untar.check, stream, self.diff_id, most) if found else work,
+                check if found else unpack,
                 [stream],
-                limits,
+                partial(limits_of, settings, least=2),
                 settings.precreate.timeout,
             )
             if not found:
                 _convert_whiteouts(f"{entries.tree_of(build.path)}/{TOP}", self.maker, self.deadline)
-                if build.finish().inodes > layer_list.MAX_LAYER_FILES:
+                if build.finish(blob=blob).inodes > layer_list.MAX_LAYER_FILES:
                     raise layer_list.too_large()
             with node.state.lock(locks.image(self.key), self.deadline):
                 entry = self._find() or (None if found else entries.describe(store, build.publish(self.key)))
