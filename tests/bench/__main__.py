@@ -13,6 +13,7 @@ from bench import (
     real_files,
     real_layers,
     registry,
+    releases,
     squash_options,
     steps,
     sweeps,
@@ -24,7 +25,7 @@ from lab import linux, sandbox
 from lab.cluster import missing, pyxis_plugin
 
 NEED_PYXIS = "unchanged", "service-down", "first-use", "steps", "site-cache", "team-cache"
-NEED_PYXIS += "large-first-use", "large-warm", "versions", "layers", "layers-warm"
+NEED_PYXIS += "large-first-use", "large-warm", "versions", "layers", "layers-warm", "releases"
 
 if missing():
     sys.exit(f"The benchmarks need the lab: {missing()}")
@@ -48,6 +49,7 @@ with (
         "layers-warm": lambda: real_layers.later_steps(
             product, real_layers.fill_registry(tree()), images()[1]
         ),
+        "releases": lambda: releases.compare(product, images()[1]),
         "hooks": lambda: hooks.without_a_container(product),
         "containers": lambda: hooks.with_containers(product, *images()[1:]),
         "deleting": lambda: sweeps.deleting(product, images()[1]),

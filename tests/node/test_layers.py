@@ -126,3 +126,13 @@ def test_127_layers_of_every_compression(steps, registry):
     stack = [layer("d", (f"d/{number}", "x"), ("top", str(number))) for number in range(127)]
     made = steps.start(registry.push("app:1", *stack, packing=("gzip", "zstd", "")))
     assert (steps.way(), len(os.listdir(made / "d")), (made / "top").read_text()) == ("layers", 127, "126")
+
+
+def test_with_the_store_in_ram_a_later_job_downloads_nothing(site, steps, registry):
+    site.configure(paths={"data": f"{site.add_ram('ram')}/user-$UID"}, store={"budget": None})
+    image = registry.push("app:1", BASE)
+    for _ in range(2):
+        steps.new_job()
+        assert (steps.start(image) / "etc/release").read_text() == "one\n"
+        steps.end_job()
+        assert (entries(site), registry.downloads(BASE)) == ([], 1)

@@ -6,9 +6,10 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import IO
 
+from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache import Cache, Lease
 from enroot_lifecycle.images.cache_layout import BLOB
@@ -20,6 +21,7 @@ from enroot_lifecycle.linux import pipes
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.removal import clear
 from enroot_lifecycle.stack.reference import Reference
+from enroot_lifecycle.state.node import keeps_no_idle_entry
 from enroot_lifecycle.text import is_number
 
 # Reads a stream to its end, and yields how many bytes it has read each time.
@@ -31,17 +33,17 @@ def key_of(digest: str) -> str:
 
 
 class Blobs:
-    def __init__(self, cache: Cache, registry: Registry, reference: Reference, listed_in: str) -> None:
+    def __init__(
+        self, settings: Settings, cache: Cache, registry: Registry, reference: Reference, listed_in: str
+    ) -> None:
         """`listed_in` is the path of the image's list in the cache."""
         self.cache, self.registry, self.reference = cache, registry, reference
         self._version = digest_in(os.path.basename(os.path.dirname(listed_in))) or reference.version
         self.downloaded: dict[str, int] = {}  # how many bytes so far, by digest
         self._called_off = False
-
-    @cached_property
-    def keeps_them(self) -> bool:
-        """On this node's own disk, a copy would only double what the store holds."""
-        return not MountTable().is_local(os.path.realpath(self.cache.directory))
+        # On the node's own disk, a copy would only double what a lasting store holds.
+        is_shared = not MountTable().is_local(os.path.realpath(cache.directory))
+        self.keeps_them = is_shared or keeps_no_idle_entry(settings)
 
     @property
     def repository(self) -> Repository:

@@ -66,7 +66,7 @@ def sending(
         context.registry.on_phase(progress)
         log(PROGRESS, progress)
 
-    blobs = Blobs(context.cache, context.registry, reference.parse(image), path)
+    blobs = Blobs(context.settings, context.cache, context.registry, reference.parse(image), path)
     upload = Upload(layer_list.at(path), blobs, job, tell)
     for _ in range(ROUNDS):
         with fetch.naming(image):

@@ -19,13 +19,12 @@ from enroot_lifecycle.job import layered, reply, stage_nodes
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.policy.facts import EXTRACT
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.provision.upload import Upload, places_in
 from enroot_lifecycle.stack import reference
-from enroot_lifecycle.store.layout import choose_place
+from enroot_lifecycle.state.node import keeps_no_idle_entry
 from enroot_lifecycle.text import digest, size
 
 # For each block. sbcast's default is Slurm's MessageTimeout, which a busy disk can exceed.
@@ -105,7 +104,7 @@ class Task:
     def _layers(self) -> Iterator[Upload]:
         context, wanted = self.context, reference.parse(self.order["image"])
         with self._file() as path:
-            blobs = Blobs(context.cache, context.registry, wanted, path)
+            blobs = Blobs(context.settings, context.cache, context.registry, wanted, path)
             yield Upload(layer_list.at(path), blobs, self.order["job"], context.registry.on_phase)
 
     def _lease(self) -> leases.Lease:
@@ -205,9 +204,7 @@ class Task:
                     way = client.stock(self.order["job"], image.fd)
         cache = self.context.cache.directory
         found = {"way": way, "path": path}
-        mounts = MountTable()
-        in_ram = mounts.covering(os.path.realpath(choose_place(settings.paths, mounts))).kind in IN_RAM
-        if way != "trusted" and in_ram and settings.store.budget is None:
+        if way != "trusted" and keeps_no_idle_entry(settings):
             return found | {"temporary": "the store is in RAM, and has no store.budget"}
         if path.startswith(cache) and _size(path) > in_bytes(
             settings.images.budget, space_at(cache).capacity

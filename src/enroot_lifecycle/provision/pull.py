@@ -91,7 +91,10 @@ class Pull:
 
         def send() -> str:
             upload = Upload(
-                layers, Blobs(cache, registry, reference.parse(self.image), layers.path), job, children.report
+                layers,
+                Blobs(node.settings, cache, registry, reference.parse(self.image), layers.path),
+                job,
+                children.report,
             )
             try:
                 with fetch.naming(self.image):

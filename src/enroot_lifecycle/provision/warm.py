@@ -11,10 +11,9 @@ from enroot_lifecycle.linux.clock import uptime_us
 from enroot_lifecycle.policy.facts import Record, Run
 from enroot_lifecycle.provision import directories, driver
 from enroot_lifecycle.stack import reference
-from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.state.node import Node, keeps_no_idle_entry
 from enroot_lifecycle.store import waiting
 from enroot_lifecycle.store.backend import Order
-from enroot_lifecycle.store.layout import Store
 
 WARM_SECONDS = 4 * 3600
 NAME_THEM = "name the users with --user"
@@ -29,7 +28,7 @@ def require_lasting_store(node: Node) -> None:
             "with these settings, no job on this node would use the store",
             'it needs a precreate.strategy other than "extract", and under container_scope=job the wrapper',
         )
-    if Store.make(settings.paths, node.state).in_ram and settings.store.budget is None:
+    if keeps_no_idle_entry(settings):
         raise Failure(
             "the store is in RAM and has no budget, so it keeps no unused image",
             "set store.budget, or put paths.store on a disk",

@@ -54,6 +54,12 @@ def choose_place(paths: Paths, mounts: MountTable) -> str:
     return first
 
 
+def keeps_no_idle_entry(settings: Settings) -> bool:
+    """As a store in RAM does, unless it has a budget."""
+    place = os.path.realpath(choose_place(settings.paths, mounts := MountTable()))
+    return settings.store.budget is None and mounts.covering(place).kind in IN_RAM
+
+
 def is_safe(place: str, mounts: MountTable) -> bool:
     try:
         return _look_at(place, mounts)[0]
