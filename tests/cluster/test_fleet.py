@@ -10,7 +10,7 @@ import pytest
 
 from enroot_lifecycle.job import reply
 from harness import ssh
-from harness.manual import blocks
+from harness.manual import block
 from harness.product import deploy, finish_job, start_job
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
@@ -231,7 +231,7 @@ def test_what_a_node_sends_is_escaped(lab):
 
 
 def test_the_manuals_commands(lab):
-    [commands] = blocks("sh", "fleet")
+    commands = block("troubleshooting", "Many nodes")
     script = commands.replace("gpu[001-512]", "n[1-3]").replace("batch", "main").replace("4711", str(lab.job))
     for line in script.splitlines():
         result = lab.run(["bash", "-c", line], check=False)

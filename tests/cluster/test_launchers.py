@@ -1,4 +1,4 @@
-"""The recipes of docs/launchers.md, as they are written, with the real tools."""
+"""The recipes of docs/jobs.md, as they are written, with the real tools."""
 
 import importlib.util
 import os
@@ -124,9 +124,9 @@ def findings(path):
 
 
 def run_sub(lab, changed):
-    [script] = blocks_in(section("launchers", "MLPerf-style scripts"), "bash")
+    [script] = blocks_in(section("jobs", "MLPerf-style scripts"), "bash")
     (lab.work / "run.sub").write_text(script)
-    _, [job] = launch(lab, "bash", recipe("launchers", "MLPerf-style scripts", changed))
+    _, [job] = launch(lab, "bash", recipe("jobs", "MLPerf-style scripts", changed))
     assert output(lab, job) == ["trial 1"] * 2 + ["trial 2"] * 2
     assert containers(lab) == findings(lab.work / "run.sub") == []
     return made(lab, job)
@@ -152,7 +152,7 @@ def test_without_the_service_only_the_request_gives_a_run_sub_an_overlay(lab):
 @both_ways_by_variable
 def test_background_steps_keep_their_mounts_and_share_files_under_a_name(lab, changed):
     roles = ["decode", "prefill", "router"]
-    _, [job] = launch(lab, "sbatch", recipe("launchers", "Many background steps", changed))
+    _, [job] = launch(lab, "sbatch", recipe("jobs", "Many background steps", changed))
     assert sorted(path.parent.name for path in lab.work.glob("*/ready")) == roles
     assert sorted(output(lab, job)) == [f"/var/{role}.done" for role in roles if changed]
     names = ["app_J"] if changed else [f"J.{step}" for step in range(4)]
@@ -177,7 +177,7 @@ def test_the_two_ways_past_a_launcher(lab):
 @needs("submitit")
 @both_ways_by_variable
 def test_submitit(lab, tools, changed):
-    printed, jobs = launch(lab, sys.executable, recipe("launchers", "submitit", changed))
+    printed, jobs = launch(lab, sys.executable, recipe("jobs", "submitit", changed))
     assert printed.splitlines()[-1] == str([changed] * 2)
     names = ["main_J"] if changed else ["J.0", "J.1"]
     assert [made(lab, job) for job in jobs] == [[(name, "store") for name in names]] * 2
@@ -187,11 +187,11 @@ def test_submitit(lab, tools, changed):
 
 @needs("submitit")
 def test_submitit_does_not_expand_the_job_id_in_srun_args(lab, tools):
-    [trap] = blocks_in(section("launchers", "submitit"), "text")
+    [trap] = blocks_in(section("jobs", "submitit"), "text")
     launch(
         lab,
         sys.executable,
-        recipe("launchers", "submitit", False).replace("srun_args=[", f"srun_args=[{trap}"),
+        recipe("jobs", "submitit", False).replace("srun_args=[", f"srun_args=[{trap}"),
     )
     assert set(containers(lab)) == {"pyxis_main_$SLURM_JOB_ID"}
     [script] = lab.work.glob("logs/*_submission.sh")
@@ -201,7 +201,7 @@ def test_submitit_does_not_expand_the_job_id_in_srun_args(lab, tools):
 @needs("nemo_run")
 @both_ways
 def test_nemo_run(lab, tools, changed):
-    _, [job] = launch(lab, sys.executable, recipe("launchers", "NeMo-Run", changed))
+    _, [job] = launch(lab, sys.executable, recipe("jobs", "NeMo-Run", changed))
     [log] = lab.work.glob("experiments/**/log-*.out")
     assert "hello" in log.read_text().splitlines()
     assert made(lab, job) == [("main_J", "store")] * changed + [("J.1", "store")]
@@ -214,7 +214,7 @@ def test_nemo_run(lab, tools, changed):
 def test_ray(lab, tools, changed):
     settled = f'test -f ~/{RAY_CLUSTER_FILE} && test "$RAY_USAGE_STATS_REPORT_URL" = nowhere'
     lab.run(["srun", f"--container-image={lab.image}", "sh", "-c", settled], user=ANA)
-    _, [job] = launch(lab, "sbatch", recipe("launchers", "Ray", changed))
+    _, [job] = launch(lab, "sbatch", recipe("jobs", "Ray", changed))
     assert "hello from a task" in output(lab, job)
     assert made(lab, job) == [("ray-head_J" if changed else "ray-head", "store")]
     assert containers(lab) == ([] if changed else ["pyxis_ray-head"])

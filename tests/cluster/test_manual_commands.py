@@ -11,7 +11,7 @@ import pytest
 from enroot_lifecycle.lint.checks import check_file
 from harness import packages, story
 from harness.deepops import SLURM_CONF, set_up_deepops
-from harness.manual import blocks, section
+from harness.manual import block, blocks, section
 from harness.product import CHECKOUT, SYSTEM_PYTHON, logged
 from lab import config, features
 from lab.cluster import Lab
@@ -77,7 +77,8 @@ def site():
             return lab.run(["bash", "-ec", script], "n1", cwd=clone, env=offline, timeout=300).stdout
 
         lab.as_admin = as_admin
-        follow_the_printed_steps(lab, lab.as_admin(*blocks("sh", "README")))
+        lab.with_package = block("README", "Install").replace("/shared/", f"{lab.shared}/")
+        follow_the_printed_steps(lab, lab.as_admin(lab.with_package))
         with open(clone / "cluster.toml", "a") as cluster:
             cluster.write('[store]\nbudget = "50%"\n[sweep]\nmetrics_file = "/run/metrics"\n')
         lab.as_admin("rm /etc/slurm/epilog.d/42-*; enroot-lifecycle install --cluster cluster.toml --replace")
@@ -98,13 +99,28 @@ def test_the_job_scripts(site):
         lines = [line for line in site.output(job).splitlines() if not line.startswith("enroot-lifecycle:")]
         return lines[-1], [event["strategy"] for event in logged(site, "n1", job, "made")]
 
-    assert list(map(run, blocks("bash", "README"))) == [("again", ["store"] * 2), ("hello", ["store"])]
-    named, asking, refused, at_run_time = map(run, blocks("bash", "jobs"))
+    assert list(map(run, blocks("bash", "README"))) == [("again", ["store"] * 2)]
+    # The last is a launcher's, which has a test of its own.
+    named, asking, refused, at_run_time = map(run, blocks("bash", "jobs")[:-1])
     assert [named, asking, at_run_time] == [("kept", ["store"]), ("hello", ["store"]), ("ready", ["store"])]
     assert "refused main_" in refused[0]
     example = (CHECKOUT / "deploy/examples/unchanged.sbatch").read_text().replace("--nodes=2", "--nodes=1")
     assert run(example) == ("evaluate", ["store"] * 3)
     assert run(story.UNCHANGED.replace("--nodes=2", "--nodes=1"))[0] in story.UNCHANGED_EXPECTED
+
+
+def test_the_readmes_way_to_a_slow_job_and_to_the_next_container_to_go(site):
+    job = site.sbatch("srun --container-image=./image.sqsh --container-name=asked true")
+    assert site.wait(job) == "COMPLETED"
+    site.wait_idle()
+    site.as_admin("enroot-lifecycle sweep")
+    # Only n1 has the package, and there --reports does what a login node does unasked.
+    log, status = (
+        site.run([*line.replace("--job 1", f"--job {job}").split(), "--reports"], "n1", ANA).stdout
+        for line in re.findall(r"^\$ (.*)", section("README", "Find out why"), re.M)
+    )
+    assert "pyxis_asked on n1: made as an overlay" in log and "from reports" in log
+    assert re.search(r"^GOES .*pyxis_asked +n1 ", status, re.M | re.S)
 
 
 SHARING = """\
@@ -148,10 +164,10 @@ def test_what_lint_finds_goes_wrong_and_what_it_passes_works(site, finding, faul
 
 
 def test_the_admins_commands(site):
-    _, warm, build = blocks("sh", "images")
+    warm, build = blocks("sh", "speed")
     site.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/mnt/local"], "n1")
     printed = site.as_admin(
-        "\n".join([build, warm, *blocks("sh", "admins")]).replace("/images/", "/mnt/local/")
+        "\n".join([build, warm, block("troubleshooting", "On a node")]).replace("/images/", "/mnt/local/")
     )
     assert "torch.sqsh is now in the store" in printed
     assert re.search(r"^containers \d+, images \d", printed, re.M) and "would remove " in printed
@@ -166,23 +182,28 @@ def keys_in(value):
 @pytest.mark.parametrize("command", ["sweep", "status", "log"])
 def test_every_json_key_is_in_the_reference(site, command):
     site.wait(site.sbatch("true", "--comment=enroot:main=./image.sqsh enroot:bad"))
-    documented = set(re.findall(r"`(\w+)`", section("commands", command) + section("commands", "sweep")))
+    introduction, _, table = section("reference", "JSON").partition("\n|")
+    about = introduction + "".join(re.findall(rf"^\| `(?:{command}|sweep)` \|(.*)", table, re.M))
+    documented = set(re.findall(r"`(\w+)`", about))
     printed = keys_in(json.loads(site.as_admin(f"enroot-lifecycle {command} --json"))) - {"format"}
     assert "reason" in printed and printed <= documented
 
 
 def test_backing_out_and_installing_again(site):
-    with_package, move, back_out, _fleet, with_pip, _offline = blocks("sh", "install")
+    with_pip, move, back_out = (
+        block("install", heading) for heading in ("With pip", "From a virtual environment", "Backing out")
+    )
+    package, _, set_up = site.with_package.partition("\n")
     site.wait_idle()
     site.as_admin(f"{back_out}\napt remove -y enroot-lifecycle")
     assert not [name for name in os.listdir(site.path("n1", "/etc/slurm/prolog.d")) if "lifecycle" in name]
-    for again in (with_pip, f"{with_package.splitlines()[0]}\n{move}", with_package):
+    for again in (with_pip + set_up, f"{package}\n{move}", site.with_package):
         site.as_admin(again)
         assert site.as_admin("enroot-lifecycle render --check") == "no drift\n"
 
 
 def test_copying_a_container(site):
     first = "srun --container-image=./image.sqsh --container-name=dev --container-writable touch /etc/mine"
-    script = [first, blocks("sh", "images")[0], "srun --container-name=new ls /etc/mine"]
+    script = [first, *blocks("sh", "jobs"), "srun --container-name=new ls /etc/mine"]
     job = site.sbatch("\n".join(script), "-wn1")
     assert (site.wait(job), site.output(job).splitlines()[-1]) == ("COMPLETED", "/etc/mine")

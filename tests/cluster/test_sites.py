@@ -8,7 +8,7 @@ import pytest
 from enroot_lifecycle.config import file
 from harness import deepops
 from harness.layouts import LAYOUTS, for_the_lab
-from harness.manual import blocks
+from harness.manual import block
 from harness.product import finish_job, logged, start_job, store_on
 from lab import features, installed
 from lab.cluster import Lab
@@ -136,7 +136,7 @@ def configless(product):
         for directory in ("/etc/slurm", "/etc/enroot-lifecycle"):
             lab.run(["mount", "--mkdir", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory], "n1")
         lab.restart_slurmd("n1")
-        lab.run(["bash", "-ec", blocks("sh", "sites")[1]], "n1")
+        lab.run(["bash", "-ec", block("install", "Configless clusters")], "n1")
         # Pyxis's line stays as it is, which the importer does without.
         lab.start_service("n1")
         yield lab
@@ -163,7 +163,7 @@ def test_a_configless_node(configless):
 
 def test_a_login_node(configless):
     lab = configless
-    lab.run(["bash", "-ec", blocks("sh", "sites")[2]])
+    lab.run(["bash", "-ec", block("install", "Login nodes")])
     (lab.shared / "job.sh").write_text(f"#!/bin/bash\n#SBATCH {REQUEST}\n{BOTH_WAYS}")
     for user in (ANA, BEN):
         lab.run(["enroot-lifecycle", "lint", "job.sh"], user=user)

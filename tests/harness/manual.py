@@ -17,6 +17,11 @@ def blocks(language, *names):
     return [block for text in texts for block in blocks_in(text, language)]
 
 
+def block(name, heading, language="sh"):
+    """The section's first."""
+    return blocks_in(section(name, heading), language)[0]
+
+
 def blocks_in(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
@@ -31,13 +36,14 @@ def first_column(text):
     return [word for cell in cells for word in re.findall(r"`(.*?)`", cell)]
 
 
-def findings_on(name):
-    """The id, severity, symptom and fix of each."""
-    return re.findall(r"^\| `([a-z-]+)` \| (warning|critical) \| .* \| (.*) \| (.*) \|$", page(name), re.M)
+def findings_of(command):
+    """The severity of each id."""
+    rows = re.findall(r"^\| (warning|critical) \| (.*)", section("reference", f"Findings of {command}"), re.M)
+    return {name: severity for severity, names in rows for name in re.findall(r"`(.*?)`", names)}
 
 
 def recipe(name, heading, changed):
     """The section's `diff` block, with or without its change."""
-    [block] = blocks_in(section(name, heading), "diff")
+    lines = block(name, heading, "diff").splitlines()
     dropped = "-" if changed else "+"
-    return "".join(f"{line[1:]}\n" for line in block.splitlines() if not line.startswith(dropped))
+    return "".join(f"{line[1:]}\n" for line in lines if not line.startswith(dropped))

@@ -22,7 +22,7 @@ from lab import linux
 from lab.images import squash
 from lab.users import ANA
 
-MANUAL = Path(__file__).resolve().parents[2] / "docs/images.md"
+MANUAL = Path(__file__).resolve().parents[2] / "docs/jobs.md"
 LARGE = 32 << 20
 DEEP = "/".join(["d" * 60] * 5)
 LIBC = ctypes.CDLL(None, use_errno=True)

@@ -102,7 +102,7 @@ def test_the_manual_the_dashboard_and_the_rules_name_only_what_is_written(site, 
         named = set(re.findall(rf"{PREFIX}(\w+)", (SHIPPED / name).read_text()))
         assert named and (name, named - written) == (name, set())
     families = re.findall(rf"^# TYPE {PREFIX}(\w+)", (site.root / "metrics.prom").read_text(), re.M)
-    assert sorted(families) == sorted(first_column(section("fleet", "Metrics"))[1:])
+    assert sorted(families) == sorted(first_column(section("reference", "Metrics"))[1:])
 
 
 @pytest.mark.needs("promtool")

@@ -18,18 +18,23 @@ SHOWN = {name: command for name in COMMANDS if not (command := cli.get_command(N
 
 
 def test_every_command_is_in_the_reference_and_every_option_in_its_help():
-    assert sorted(re.findall(r"^### (.*)", page("commands"), re.M)) == sorted(SHOWN)
-    for name, command in SHOWN.items():
+    assert sorted(first_column(section("reference", "Commands"))) == sorted(SHOWN)
+    for command in SHOWN.values():
         options = [p for p in command.params if isinstance(p, click.Option) and not p.hidden]
         assert [option.opts for option in options if not option.help] == []
-        known = {word for option in options for word in option.opts}
-        passed_on = {"--container-image"} if name == "srun" else set()
-        named = set(re.findall(r"(?<![\w-])--\w[\w-]*", section("commands", name)))
-        assert (name, named - known - passed_on) == (name, set())
+
+
+@pytest.mark.parametrize("name", sorted(SHOWN.keys() - {"srun", "once", "stage"}))
+def test_the_manual_gives_a_command_only_options_that_it_has(name):
+    """Those three pass any other option on to srun."""
+    text = "".join(path.read_text() for path in PAGES)
+    calls = " ".join(re.findall(rf"(?:`|enroot-lifecycle ){name}( [^`#|\n]*)", text))
+    known = {word for option in SHOWN[name].params for word in (*option.opts, *option.secondary_opts)}
+    assert set(re.findall(r" (--\w[\w-]*)", calls)) - known == set()
 
 
 def test_every_key_is_in_the_reference_with_its_default():
-    rows = re.findall(r"^\| `(\w+\.\w+)` \| (?:`(.*?)`|none) \|", section("cluster-file", "Keys"), re.M)
+    rows = re.findall(r"^\| `(\w+\.\w+)` \| (?:`(.*?)`|none) \|", section("reference", "Keys"), re.M)
     assert sorted(key for key, _ in rows) == sorted(
         f"{name}.{key}" for name in file.KEYS for key in file.KEYS[name]
     )
@@ -55,7 +60,7 @@ def test_the_python_api_is_as_documented():
 
 
 def test_the_python_and_toml_examples_run():
-    [python], [toml] = blocks("python", "jobs"), blocks("toml", "cluster-file")
+    [python], [toml] = blocks("python", "jobs"), blocks("toml", "reference")
     exec(python, {})
     assert file.parse(toml).precreate.containers[0]["label"] == "torch"
 

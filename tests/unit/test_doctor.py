@@ -16,7 +16,7 @@ from enroot_lifecycle.doctor.facts import gather
 from enroot_lifecycle.doctor.problems import PROBLEMS
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.state.directory import State
-from harness.manual import findings_on
+from harness.manual import findings_of
 from harness.node_image import CLUSTER, ENROOT, PLUGIN, PLUGSTACK, PROLOG, SLURM, NodeImage, run
 
 PUBLIC = "/usr/local/bin/enroot"
@@ -421,7 +421,7 @@ def test_hooks_of_another_release(image, tmp_path):
 
 
 def test_the_manual_lists_every_finding_as_the_program_has_it():
-    assert findings_on("doctor") == [(name, *problem) for name, problem in PROBLEMS.items()]
+    assert findings_of("doctor") == {name: severity for name, (severity, *_) in PROBLEMS.items()}
 
 
 def test_the_checks_name_every_kind_of_finding_and_no_other():

@@ -13,7 +13,7 @@ from enroot_lifecycle.lint import flow, job_script
 from enroot_lifecycle.lint.checks import check_file
 from enroot_lifecycle.lint.problems import PROBLEMS
 from enroot_lifecycle.site import shell
-from harness.manual import findings_on
+from harness.manual import findings_of
 from harness.node_image import run
 from harness.product import CHECKOUT
 
@@ -295,4 +295,4 @@ def test_exit_codes(tmp_path, text, status, said):
 
 
 def test_the_manual_lists_every_finding_as_the_program_has_it():
-    assert findings_on("lint") == [(name, *problem) for name, problem in PROBLEMS.items()]
+    assert findings_of("lint") == {name: severity for name, (severity, *_) in PROBLEMS.items()}
