@@ -10,9 +10,10 @@ from pathlib import Path
 from bench.hooks import JOBS, new_site
 from bench.tools import medians, result, timed
 from bench.unchanged import ways
-from harness.product import SYSTEM_PYTHON, place_wrapper
+from harness.product import SYSTEM_PYTHON, WRAPPER_DIRECTORY
 from harness.release import checked_out
 from harness.site import run
+from lab.installed import PATH
 
 RELEASES = {"0.1": "3140dd2", "0.2": "4e156c7"}
 
@@ -40,7 +41,8 @@ def hooks(product, old):
         theirs.hook_path = lambda hook: theirs.root / f"old/etc/slurm/{hook}.d/50-enroot-lifecycle"
 
         def both(site):
-            return timed(lambda job=next(JOBS): (site.prolog(job), site.epilog(job)))
+            job = next(JOBS)
+            return timed(lambda: (site.prolog(job), site.epilog(job)))
 
         mine, before = medians(61, partial(both, ours), partial(both, theirs))
         result("Prolog and epilog, no container", mine, "release 0.1", before, 1.5)
@@ -54,7 +56,7 @@ def warm_step(product, old, image):
         lab.run([old / "enroot-lifecycle", "render", "--cluster", "/run/cluster.toml", "--out", "/run/old"])
         lab.run(["sh", "-c", "cd /run/old && find . -type f -exec cp --parents {} / ';'"])
         lab.run(["ln", "-sf", old / "enroot-lifecycle", "/usr/local/bin/"])
-        place_wrapper(lab)
+        lab.set_slurmd_path(f"{WRAPPER_DIRECTORY}:{PATH}")
         lab.start_service("n1")
         # Its store has another layout.
         theirs.settle = lambda: lab.until(lambda: "/overlay." not in lab.run(["findmnt"], "n1").stdout, "it")

@@ -129,7 +129,7 @@ def test_127_layers_of_every_compression(steps, registry):
 
 
 def test_with_the_store_in_ram_a_later_job_downloads_nothing(site, steps, registry):
-    site.configure(paths={"data": f"{site.add_ram('ram')}/user-$UID"}, store={"budget": None})
+    site.configure(paths={"store": site.add_ram("ram") / "store"}, store={"budget": None})
     image = registry.push("app:1", BASE)
     for _ in range(2):
         steps.new_job()

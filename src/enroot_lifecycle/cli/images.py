@@ -5,8 +5,8 @@ import click
 
 from enroot_lifecycle import text
 from enroot_lifecycle.cli import common
+from enroot_lifecycle.images.cache_directory import digest_in
 from enroot_lifecycle.images.cache_layout import FILE
-from enroot_lifecycle.images.shelf import digest_in
 from enroot_lifecycle.job.context import UserContext, site_of
 from enroot_lifecycle.policy.facts import Item
 
@@ -19,9 +19,9 @@ def images(shared: bool, as_json: bool, cluster: str) -> None:
     """List the registry images in your cache and in the site's, the most recently used first."""
     context = UserContext(cluster)
     cache = context.cache
-    own = {"team" if cache.is_teams else "own": cache.shelf, "site": cache.site}
-    shelves = {"site": site_of(context.settings)} if shared else own
-    found = [_describe(name, item) for name, shelf in shelves.items() if shelf for item in shelf.images()]
+    own = {"team" if cache.is_teams else "own": cache.own, "site": cache.site}
+    caches = {"site": site_of(context.settings)} if shared else own
+    found = [_describe(name, item) for name, each in caches.items() if each for item in each.images()]
     found.sort(key=lambda image: -image["last_use"])
     if as_json:
         common.print_json(images=found)

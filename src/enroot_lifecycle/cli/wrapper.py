@@ -48,7 +48,7 @@ def ready() -> None:
     """Before Pyxis looks for a named container: make those that the job, or this step, has asked for."""
     context, job = in_job.user_context(CLUSTER_FILE), current_job()
     said = containers.await_requests(context, job)
-    if context.cache.has_sign(DENIED, leader_of(job)):
+    if context.cache.has_marker(DENIED, leader_of(job)):
         _try_again(context, job, said)
     try:
         for wanted, image, label, name_id in json.loads(os.environ.get(ENSURE_VARIABLE, "[]")):
@@ -71,6 +71,6 @@ def _try_again(context: UserContext, job: int, said: dict[str, Outcome]) -> None
             except (OSError, Failure) as error:
                 Journal("job").fail(os.getuid(), job, "refused", name, error)
                 failed = True
-    # The sign is also that of a heterogeneous job's other components.
+    # The marker is also that of a heterogeneous job's other components.
     if not failed and "SLURM_HET_SIZE" not in os.environ:
-        context.cache.drop_sign(DENIED, job)
+        context.cache.drop_marker(DENIED, job)

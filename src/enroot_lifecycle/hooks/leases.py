@@ -18,7 +18,7 @@ SECONDS = 5
 
 
 def end_leases(node: Node, account: Account, job: Job) -> None:
-    """Call it once the job's record has ended. A job that left no sign costs no look at any cache."""
+    """Call it once the job's record has ended. A job that left no marker costs no look at any cache."""
     # All components of a heterogeneous job lease in the leader's name.
     holder, runtime = job.leader or job.id, node.settings.paths.runtime
     if in_home(runtime):

@@ -196,7 +196,7 @@ class _Prolog:
         try:
             if not outcomes.note(node.state, record.uid, record.run.job, *waiting):
                 return False
-            files.write(outcomes.pending_sign(node.state, record), b"")
+            files.write(outcomes.pending_marker(node.state, record), b"")
             with client.Call("prepare", record.run.job, record.uid) as call:
                 while call.hear() is None:
                     if self.making_deadline.is_over():

@@ -12,11 +12,11 @@ from typing import IO
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache import Cache, Lease
+from enroot_lifecycle.images.cache_directory import digest_in
 from enroot_lifecycle.images.cache_layout import BLOB
 from enroot_lifecycle.images.layer_list import BadLayer
 from enroot_lifecycle.images.oci import Repository
 from enroot_lifecycle.images.registry import Registry
-from enroot_lifecycle.images.shelf import digest_in
 from enroot_lifecycle.linux import pipes
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.removal import clear
@@ -62,16 +62,16 @@ class Blobs:
 
     def file(self, digest: str) -> str:
         """Where the cache has it, if it does."""
-        return self.cache.shelf.file(key_of(digest))
+        return self.cache.own.file(key_of(digest))
 
     def keep(self, digest: str, lease: Lease, arrived: str | None = None) -> None:
         """In the cache. It is downloaded, unless another host has sent it as the file `arrived`."""
         fill = (lambda path, _: os.rename(arrived, path)) if arrived else partial(self._fill, digest)
         source = f"a layer of {self.reference}"
-        self.cache.shelf.add(key_of(digest), fill, source, lease, self.registry.deadline, self._go_on)
+        self.cache.own.add(key_of(digest), fill, source, lease, self.registry.deadline, self._go_on)
 
     def release(self, digest: str, lease: Lease, drop: bool = False) -> None:
-        self.cache.shelf.release_one(key_of(digest), lease, drop)
+        self.cache.own.release_one(key_of(digest), lease, drop)
 
     @contextmanager
     def opened(self, digest: str) -> Iterator[Callable[[Take], None]]:
@@ -94,7 +94,7 @@ class Blobs:
             while chunk := file.read(pipes.BYTES):
                 hasher.update(chunk)
             if f"sha256:{hasher.hexdigest()}" != digest:
-                clear(self.cache.shelf.entry(key_of(digest)))
+                clear(self.cache.own.entry(key_of(digest)))
                 return True
         return False
 

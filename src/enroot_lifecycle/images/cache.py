@@ -10,10 +10,10 @@ from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.config.template import is_personal
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
+from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution, digest_in, key_of, name_of
 from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, LIST, PIN
 from enroot_lifecycle.images.leases import Lease as Lease
 from enroot_lifecycle.images.registry import Registry
-from enroot_lifecycle.images.shelf import Meaning, Shelf, digest_in, key_of, name_of
 from enroot_lifecycle.images.site_cache import Cached as Cached
 from enroot_lifecycle.images.site_cache import SiteCache
 from enroot_lifecycle.linux import files
@@ -50,10 +50,10 @@ def _is_recent(path: str, seconds: float) -> bool:
 
 class Cache:
     def __init__(self, directory: str, rules: Images, runtime: str | None = None) -> None:
-        """`runtime` is the user's runtime path, where signs are left for the epilog and the wrapper."""
+        """`runtime` is the user's runtime path, where markers are left for the epilog and the wrapper."""
         self.directory, self.rules, self.runtime = directory, rules, runtime
         self.is_teams = bool(rules.cache and "{gid}" in rules.cache and not is_personal(rules.cache))
-        self.shelf = Shelf(directory, rules.budget, TEAMS if self.is_teams else PRIVATE)
+        self.own = CacheDirectory(directory, rules.budget, TEAMS if self.is_teams else PRIVATE)
         self.site = SiteCache(rules) if rules.shared else None
 
     def get(
@@ -72,7 +72,7 @@ class Cache:
         """
         search = _Search(self, reference, registry, lease, may_import, refresh, layers)
         if job:
-            self.leave_sign(LEASED, job)
+            self.leave_marker(LEASED, job)
         if not job or search.obstacle:
             return search.latest()[1]
         # The first node of a job to have the image decides what the tag means for them all.
@@ -92,58 +92,58 @@ class Cache:
                 return search.obtain(first)
         return cached
 
-    def meanings(self, reference: Reference, layers: bool = False) -> list[Meaning]:
+    def resolutions(self, reference: Reference, layers: bool = False) -> list[Resolution]:
         """The images here that it is known to stand for. Of a tag, only the latest word counts."""
-        found = [own] if (own := self.shelf.meaning(reference)) else []
-        if self.site and (theirs := self.site.meaning(reference)):
+        found = [own] if (own := self.own.resolution(reference)) else []
+        if self.site and (theirs := self.site.resolution(reference)):
             found.append(theirs.replace(key=IN_SITE + theirs.key))
-        found.sort(key=lambda meaning: -meaning.confirmed)
+        found.sort(key=lambda resolution: -resolution.confirmed)
         if reference.digest:
             key, now = key_of(reference.digest), time.time()
-            found = [Meaning(key=key, confirmed=now), Meaning(key=IN_SITE + key, confirmed=now), *found]
+            found = [Resolution(key=key, confirmed=now), Resolution(key=IN_SITE + key, confirmed=now), *found]
         elif found:
             key, confirmed = found[0].key.removeprefix(IN_SITE), found[0].confirmed
-            found = [Meaning(key=place + key, confirmed=confirmed) for place in (IN_SITE, "")]
+            found = [Resolution(key=place + key, confirmed=confirmed) for place in (IN_SITE, "")]
         return [
-            meaning
-            for meaning in found
-            if self._has(meaning.key) or (layers and self._has(f"{LIST}-{meaning.key}"))
+            resolution
+            for resolution in found
+            if self._has(resolution.key) or (layers and self._has(f"{LIST}-{resolution.key}"))
         ]
 
     def _has(self, key: str) -> bool:
-        shelf = self.site if key.startswith(IN_SITE) else self.shelf
-        return shelf is not None and os.access(shelf.file(key.removeprefix(IN_SITE)), os.R_OK)
+        cache = self.site if key.startswith(IN_SITE) else self.own
+        return cache is not None and os.access(cache.file(key.removeprefix(IN_SITE)), os.R_OK)
 
     def get_once(self, uri: str, registry: Registry, lease: Lease) -> Cached:
         """For an image of a local daemon, which has no digest to ask for. It goes with its lease."""
         self.make_directory()
         key = f"once-{_short(lease.holder)}"
-        clear(self.shelf.entry(key))
-        return Cached(how=self.shelf.add_image(key, uri, uri, registry, lease), path=self.shelf.file(key))
+        clear(self.own.entry(key))
+        return Cached(how=self.own.add_image(key, uri, uri, registry, lease), path=self.own.file(key))
 
     def hold(self, entry: str, job: int) -> None:
         """Lease an entry by its real path, if it is in one of the caches that the job's epilog visits."""
-        for shelf in filter(None, (self.shelf, self.site)):
-            if os.path.dirname(entry) == os.path.realpath(shelf.directory):
-                self.leave_sign(LEASED, job)
-                leases.take(shelf.leases_of(entry), leases.for_job(job))
+        for cache in filter(None, (self.own, self.site)):
+            if os.path.dirname(entry) == os.path.realpath(cache.directory):
+                self.leave_marker(LEASED, job)
+                leases.take(cache.leases_of(entry), leases.for_job(job))
 
     def release(self, holder: str) -> None:
         self._release(Lease(holder=holder, seconds=0))
         with suppress(PermissionError):
-            clear(self.shelf.entry(f"once-{_short(holder)}"))
+            clear(self.own.entry(f"once-{_short(holder)}"))
 
     def end_job(self, job: int) -> None:
         """Its leases from this node go, and its pins with the last node's."""
         self._drop_pins(self._release(leases.for_job(job)), str(job))
-        for sign in (DENIED, LEASED):
-            self.drop_sign(sign, job)
+        for marker in (DENIED, LEASED):
+            self.drop_marker(marker, job)
 
     def _release(self, lease: Lease) -> set[str]:
         jobs: set[str] = set()
-        for shelf in filter(None, (self.shelf, self.site)):
+        for cache in filter(None, (self.own, self.site)):
             with suppress(PermissionError):
-                jobs |= shelf.release(lease)
+                jobs |= cache.release(lease)
         return jobs
 
     def _drop_pins(self, leasing: set[str], ended: str = "") -> None:
@@ -156,21 +156,21 @@ class Cache:
             ):
                 files.remove(path)
 
-    def _sign(self, sign: str, job: int) -> str:
-        return f"{self.runtime}/{sign.format(uid=os.getuid(), job=job)}"
+    def _marker(self, marker: str, job: int) -> str:
+        return f"{self.runtime}/{marker.format(uid=os.getuid(), job=job)}"
 
-    def leave_sign(self, sign: str, job: int) -> None:
+    def leave_marker(self, marker: str, job: int) -> None:
         # With no runtime path, no prolog has run here, and no epilog will.
         with suppress(OSError):
             if self.runtime:
-                os.close(os.open(self._sign(sign, job), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+                os.close(os.open(self._marker(marker, job), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
 
-    def has_sign(self, sign: str, job: int) -> bool:
-        return bool(self.runtime) and os.path.lexists(self._sign(sign, job))
+    def has_marker(self, marker: str, job: int) -> bool:
+        return bool(self.runtime) and os.path.lexists(self._marker(marker, job))
 
-    def drop_sign(self, sign: str, job: int) -> None:
+    def drop_marker(self, marker: str, job: int) -> None:
         if self.runtime:
-            files.remove(self._sign(sign, job))
+            files.remove(self._marker(marker, job))
 
     def make_directory(self) -> None:
         top = os.path.dirname(self.directory)
@@ -181,7 +181,7 @@ class Cache:
                 # By default that is enroot's layer cache, which enroot would have made private.
                 os.makedirs(os.path.dirname(top), 0o777 if self.rules.cache else 0o700, exist_ok=True)
             for path in (top, self.directory):
-                files.make_directory(path, self.shelf.mode)
+                files.make_directory(path, self.own.mode)
                 self._claim(path)
         except OSError as error:
             raise Failure(
@@ -221,7 +221,7 @@ class _Search:
         refresh: bool,
         layers: bool,
     ) -> None:
-        self.cache, self.shelf, self.reference, self.registry = cache, cache.shelf, reference, registry
+        self.cache, self.own, self.reference, self.registry = cache, cache.own, reference, registry
         self.lease, self.may_import, self.refresh = lease, may_import, refresh
         self.name, self.layers = name_of(reference), layers
         self.warning = ""
@@ -237,7 +237,7 @@ class _Search:
     def latest(self) -> tuple[str, Cached]:
         known = [
             each
-            for each in self.cache.meanings(self.reference, self.layers)
+            for each in self.cache.resolutions(self.reference, self.layers)
             if each.key.startswith(IN_SITE) or not self.obstacle
         ]
         # A digest never moves.
@@ -249,19 +249,19 @@ class _Search:
         except PassingFault as fault:
             if not (found := self._first_of(stand_ins)):
                 raise
-            meaning, cached = found
-            age = duration(max(0, round(time.time() - meaning.confirmed)))
+            resolution, cached = found
+            age = duration(max(0, round(time.time() - resolution.confirmed)))
             warning = (
                 f"{fault.message}, so the cached image is used; its tag may have moved in the last {age}"
             )
-            return meaning.key, Cached(path=cached.path, how=f"warning: {warning}", warning=warning)
+            return resolution.key, Cached(path=cached.path, how=f"warning: {warning}", warning=warning)
 
-    def _may_stand_in(self, meaning: Meaning) -> bool:
+    def _may_stand_in(self, resolution: Resolution) -> bool:
         # Another node's clock may be ahead of ours.
-        return not self.refresh and max(0, time.time() - meaning.confirmed) < self.cache.rules.stale_for
+        return not self.refresh and max(0, time.time() - resolution.confirmed) < self.cache.rules.stale_for
 
-    def _first_of(self, meanings: list[Meaning]) -> tuple[Meaning, Cached] | None:
-        return next(((each, cached) for each in meanings if (cached := self._take(each.key))), None)
+    def _first_of(self, resolutions: list[Resolution]) -> tuple[Resolution, Cached] | None:
+        return next(((each, cached) for each in resolutions if (cached := self._take(each.key))), None)
 
     def _current(self, patient: bool) -> tuple[str, Cached]:
         exact = self.reference.digest
@@ -272,30 +272,30 @@ class _Search:
             key = IN_SITE + key_of(given)
         else:
             cached = self.obtain(key := key_of(exact or given), patient)
-        self._remember(self.reference, Meaning(key=key, confirmed=confirmed))
+        self._remember(self.reference, Resolution(key=key, confirmed=confirmed))
         return key, cached
 
     def _ask(self, patient: bool) -> str:
         """One more link says what the tag's last list of images held, so that a HEAD confirms the tag."""
         noted = self.reference.replace(version=f"{self.reference.version} list")
-        last = self.shelf.meaning(noted)
+        last = self.own.resolution(noted)
         lists = {words[0]: words[1]} if last and len(words := last.key.split()) == 2 else {}
         count, given = len(lists), self.registry.digest(self.reference.uri(), patient, lists)
         if len(lists) > count:
-            self._remember(noted, Meaning(key=" ".join(lists.popitem()), confirmed=time.time()))
+            self._remember(noted, Resolution(key=" ".join(lists.popitem()), confirmed=time.time()))
         return given
 
-    def _remember(self, reference: Reference, meaning: Meaning) -> None:
+    def _remember(self, reference: Reference, resolution: Resolution) -> None:
         # A user who is over quota can still use what they have.
         with suppress(OSError):
             if not self.obstacle:
-                self.shelf.remember(reference, meaning)
+                self.own.remember(reference, resolution)
 
     def _take(self, key: str) -> Cached | None:
         if key.startswith(IN_SITE):
             return self._from_site(key.removeprefix(IN_SITE))
         for held in (key, f"{LIST}-{key}") if self.layers else (key,):
-            if self.shelf.lease(held, self.lease, str(self.reference)):
+            if self.own.lease(held, self.lease, str(self.reference)):
                 return self._own(held, "from the cache")
         return None
 
@@ -310,14 +310,14 @@ class _Search:
             raise NotCached("it is not in the cache, and the prolog may not import", "run `pull` first")
         uri, source = self.reference.uri(digest_in(key)), str(self.reference)
         if self.layers:
-            self.shelf.add_image(key := f"{LIST}-{key}", uri, source, self.registry, self.lease, patient)
+            self.own.add_image(key := f"{LIST}-{key}", uri, source, self.registry, self.lease, patient)
             return self._own(key, "downloaded its manifest")
-        return self._own(key, self.shelf.add_image(key, uri, source, self.registry, self.lease, patient))
+        return self._own(key, self.own.add_image(key, uri, source, self.registry, self.lease, patient))
 
     def _own(self, key: str, how: str) -> Cached:
         if self.warning:
             how += f"; warning: {self.warning}"
-        return Cached(path=self.shelf.file(key), how=how, warning=self.warning)
+        return Cached(path=self.own.file(key), how=how, warning=self.warning)
 
     def _from_site(self, key: str) -> Cached | None:
         try:

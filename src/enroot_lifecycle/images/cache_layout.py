@@ -29,7 +29,7 @@ FILE, REFERENCE, LEASES = "image.sqsh", "reference", "leases"
 STAGED = "staged.invalid#"
 # With the uid, since enroot's cache may be a group's.
 BESIDE_LAYERS = "enroot-lifecycle-{uid}"
-# Signs in the user's runtime path. One has the epilog end a job's leases, and the other has the wrapper
+# Markers in the user's runtime path. One has the epilog end a job's leases, and the other has the wrapper
 # fetch what the registry refused the prolog.
 LEASED, DENIED = ".enroot-lifecycle-leased.{uid}.{job}", ".enroot-lifecycle-denied.{uid}.{job}"
 

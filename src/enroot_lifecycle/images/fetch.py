@@ -115,7 +115,7 @@ def leased_for(
         except Denied as error:
             if not job:
                 raise
-            cache.leave_sign(DENIED, job)
+            cache.leave_marker(DENIED, job)
             again = "the first step or `ensure`" if settings.enroot.wrapper else "`enroot-lifecycle ensure`"
             raise Denied(
                 f"{error.message}; the prolog cannot see credentials in the job's environment",

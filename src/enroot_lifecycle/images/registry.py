@@ -143,7 +143,7 @@ class Registry:
         # enroot unpacks the layers in here. The lock tells a sweep that it is not yet a leftover.
         temp = f"{parent or self._any_temp()}/{STAGING}{os.urandom(8).hex()}"
         # enroot insists on making its directories, even those that it will not use.
-        paths = ["TEMP", "CACHE", "DATA", "RUNTIME", *["CONFIG"] * self._anonymous]
+        paths = ["TEMP", "CACHE", "DATA", "RUNTIME", *(["CONFIG"] if self._anonymous else [])]
         # GNU parallel keeps its output in TMPDIR, and leaves it there when it is killed.
         more = {f"ENROOT_{name}_PATH": temp for name in paths} | {"CURL_HOME": temp, "TMPDIR": temp}
         with staging.held(temp, self.deadline):

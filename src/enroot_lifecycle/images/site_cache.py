@@ -12,10 +12,10 @@ from contextlib import suppress
 from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
+from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution, key_of
 from enroot_lifecycle.images.cache_layout import ENTRY, FILE, LEASES, VERSION
 from enroot_lifecycle.images.leases import Lease
 from enroot_lifecycle.images.registry import Registry
-from enroot_lifecycle.images.shelf import Meaning, Shelf, key_of
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.guarded import require_guarded
 from enroot_lifecycle.stack.enroot import Denied
@@ -35,7 +35,7 @@ class Cached(Value):
     warning: str = ""
 
 
-class SiteCache(Shelf):
+class SiteCache(CacheDirectory):
     def __init__(self, rules: Images) -> None:
         super().__init__(f"{rules.shared}/{VERSION}", rules.shared_budget)
         self.owner = rules.shared_owner
@@ -74,7 +74,7 @@ class SiteCache(Shelf):
         try:
             exact = registry.digest(reference.uri(), patient=True)
             key, uri = key_of(exact), reference.uri(exact)
-            meaning = Meaning(key=key, confirmed=registry.answered_at())
+            resolution = Resolution(key=key, confirmed=registry.answered_at())
             if self.lease(key, lease, str(reference)):
                 how = "in the site's cache already"
             else:
@@ -82,7 +82,7 @@ class SiteCache(Shelf):
                     key, uri, str(reference), registry, lease, finish=lambda new: _open(new, group)
                 )
             _set_readers(self.file(key), group)
-            self.remember(reference, meaning)
+            self.remember(reference, resolution)
             self.trim()
         except Denied as error:
             if group is not None:

@@ -91,7 +91,7 @@ class Task:
             return found | {"confirmed": self._confirmed(self.order["image"]), "layers": _is_list(path)}
 
     def _confirmed(self, image: str) -> float:
-        known = self.context.cache.meanings(reference.parse(image), self.order["layers"])
+        known = self.context.cache.resolutions(reference.parse(image), self.order["layers"])
         return known[0].confirmed if known else 0
 
     def _file(self, arrived: str | None = None) -> AbstractContextManager[str]:
@@ -109,7 +109,7 @@ class Task:
 
     def _lease(self) -> leases.Lease:
         """It keeps a layer in the cache from one task to the next."""
-        self.context.cache.leave_sign(LEASED, self.order["job"])
+        self.context.cache.leave_marker(LEASED, self.order["job"])
         return leases.for_job(self.order["job"])
 
     def lacks(self) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Task:
         with self._file() as path, open(path, "rb") as file:
             try:
                 if _is_list(path):
-                    client.stock(self.order["job"], file.fileno())
+                    client.preload(self.order["job"], file.fileno())
             except client.Lacks as lacks:
                 return {"places": [place for place in places_in(str(lacks)) if place]}
         return {"places": []}
@@ -180,11 +180,11 @@ class Task:
                     raise Failure("sbcast left only a part of the image", "stage it again")
             yield file
 
-    def _stock_layers(self) -> str:
+    def _preload_layers(self) -> str:
         with self._layers() as upload, open(upload.layers.path, "rb") as file:
-            stock = partial(client.stock, self.order["job"], file.fileno())
+            preload = partial(client.preload, self.order["job"], file.fileno())
             way, _ = layered.sending(
-                self.context, self.order["image"], upload.job, file.name, stock, lambda *_: None
+                self.context, self.order["image"], upload.job, file.name, preload, lambda *_: None
             )
             # The node that downloaded them keeps them, for the nodes that are staged later.
             here = os.environ["SLURMD_NODENAME"]
@@ -198,10 +198,10 @@ class Task:
         with self._file() as path:
             self._require_service()
             if self.order.get("layers") and _is_list(path):
-                way = self._stock_layers()
+                way = self._preload_layers()
             else:
                 with opened(path) as image:
-                    way = client.stock(self.order["job"], image.fd)
+                    way = client.preload(self.order["job"], image.fd)
         cache = self.context.cache.directory
         found = {"way": way, "path": path}
         if way != "trusted" and keeps_no_idle_entry(settings):

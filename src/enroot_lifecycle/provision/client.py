@@ -76,9 +76,9 @@ def ping() -> str:
     return ask("ping")[0]
 
 
-def stock(job: object, image: int) -> str:
+def preload(job: object, image: int) -> str:
     """Make the open image ready for later jobs. Returns "unpacked", "in the store" or "trusted"."""
-    with Call("stock", job, reference_of(image), fd=image) as call:
+    with Call("preload", job, reference_of(image), fd=image) as call:
         return call.answer()[0]
 
 

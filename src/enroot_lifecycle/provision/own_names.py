@@ -66,7 +66,7 @@ def remount_named(paths: tuple[str, ...]) -> list[str]:
 
 def _ask(removed: str) -> list[str]:
     job = os.environ.get("SLURM_JOB_ID", "")
-    return client.ask("tend", job if is_number(job) else 0, removed)
+    return client.ask("remount", job if is_number(job) else 0, removed)
 
 
 def _is_mounted(path: str) -> bool:

@@ -45,9 +45,9 @@ class Requests:
             tidy = [self._is_wanted() and self._fulfil(request, deadline) for request in requests]
         if not (all(tidy) and self._is_wanted()):
             clear_up(self.node, self.account, self.record)
-        # Another component of a heterogeneous job may still need the sign.
+        # Another component of a heterogeneous job may still need the marker.
         if not self.record.leader and self._is_wanted():
-            files.remove(outcomes.pending_sign(state, self.record))
+            files.remove(outcomes.pending_marker(state, self.record))
 
     def _is_wanted(self) -> bool:
         return records.is_live(self.node.state, self.record)

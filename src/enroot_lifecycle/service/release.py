@@ -21,8 +21,8 @@ PAUSES = (0.2, 1, 5)
 REMOVAL_SECONDS = 60
 
 
-def after_sign(node: Node, uid: int, path: str) -> None:
-    """For a step's overlay, in which the wrapper has left its sign."""
+def after_marker(node: Node, uid: int, path: str) -> None:
+    """For a step's overlay, in which the wrapper has left its marker."""
     facts = files.read_json(f"{path}/record.json")
     for record in records.live(node.state, uid, node.boot):
         if record.run.job == facts.get("job"):

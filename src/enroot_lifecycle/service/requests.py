@@ -15,16 +15,16 @@ MAX_NAME = 230
 FIELDS = {
     "ping": (),
     "create": ("job", "name", "owner", "reference"),
-    "stock": ("job", "reference"),
+    "preload": ("job", "reference"),
     "layer": ("job", "diff_id", "blob", "kind", "reference"),
     "remove": ("job", "name", "target"),
     "discard": ("job", "container"),
     "evict": ("target",),
-    "tend": ("job", "container"),
+    "remount": ("job", "container"),
     "wait": ("job",),
     "prepare": ("job", "uid"),
 }
-WITH_AN_IMAGE = ("create", "stock", "layer")
+WITH_AN_IMAGE = ("create", "preload", "layer")
 
 
 class Request(Value):

@@ -127,7 +127,7 @@ class Server:
         with suppress(BlockingIOError):
             if self.watcher.inotify.fd in ready:
                 self.watcher.on_change()
-        self._start_tending()
+        self._start_remounts()
         self._start_releases()
         if self.listener.fileno() in ready:
             self._scan_if_due()
@@ -157,7 +157,7 @@ class Server:
         )
         # Each request says what is wrong with the settings or the store.
         with suppress(OSError, Failure):
-            # The last good ones, since named containers must be tended whatever happens to the cluster file.
+            # The last good ones, since named containers need their mounts whatever the cluster file becomes.
             self.settings = self.load()
             node = Node(self.settings, self.journal)
             with suppress(OSError, Failure):
@@ -168,7 +168,7 @@ class Server:
             self._start(0, partial(cover.keep_up_all, node), "covering")
             binds = Binds(node.settings.enroot.program, node.state.mounts).sources
             if first or binds != self.binds:
-                self.watcher.to_tend |= {uid for store in stores for uid in store.users()}
+                self.watcher.to_remount |= {uid for store in stores for uid in store.users()}
             self.binds = binds
 
     def _accept(self) -> None:
@@ -208,15 +208,15 @@ class Server:
             return f"uid {uid} has {theirs} requests under way, and the node {len(users)}"
         return None
 
-    def _start_tending(self) -> None:
+    def _start_remounts(self) -> None:
         """Once for each user at a time, since a user can stop their part of it."""
-        for uid in self.watcher.to_tend - {
-            task.uid for task in self.workers.tasks() if task.kind == "tending"
+        for uid in self.watcher.to_remount - {
+            task.uid for task in self.workers.tasks() if task.kind == "remount"
         }:
-            self.watcher.to_tend.remove(uid)
-            self._start(uid, partial(self._tend, uid), "tending")
+            self.watcher.to_remount.remove(uid)
+            self._start(uid, partial(self._remount, uid), "remount")
 
-    def _tend(self, uid: int) -> None:
+    def _remount(self, uid: int) -> None:
         node = Node(self.settings, Journal("service"))
         # The next prolog or sweep tries again.
         with suppress(OSError, Failure):
@@ -233,7 +233,7 @@ class Server:
     def _release(self, uid: int, path: str) -> None:
         node = Node(self.settings, Journal("service"))
         try:
-            release.after_sign(node, uid, path)
+            release.after_marker(node, uid, path)
         except (OSError, Failure) as error:
             node.journal.fail(uid, None, "failed", path, error)
         node.journal.save_counts()

@@ -1,4 +1,4 @@
-"""Watches the overlays' upper directories, for two signs.
+"""Watches the overlays' upper directories, for two markers.
 
 By one, the wrapper gives up a step's container, which spares the step a start of Python. The other is that
 `rm -rf` or the real enroot has emptied a named container, whose name must then be freed.
@@ -26,7 +26,7 @@ class Watcher:
 
     def __init__(self) -> None:
         self.inotify = Inotify()
-        self.to_tend: set[int] = set()  # users
+        self.to_remount: set[int] = set()  # users
         self.to_release: list[tuple[int, str]] = []
         self._released: set[str] = set()
         self._watched: dict[int, str] = {}
@@ -73,7 +73,7 @@ class Watcher:
                 cursor.enter(name)
                 self._watched[self.inotify.watch(cursor.fd)] = path
                 if _has_only_whiteouts(cursor):
-                    self.to_tend.add(uid)
+                    self.to_remount.add(uid)
             elif record.get("owner") == STEP and path not in self._released:
                 self._watched[self.inotify.watch(cursor.fd)] = path
                 if os.access(name + REMOVED, os.F_OK, dir_fd=cursor.fd, follow_symlinks=False):

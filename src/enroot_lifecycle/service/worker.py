@@ -155,7 +155,7 @@ class Worker:
                 raise
         self._finish()
 
-    def _stock(self, request: Request) -> None:
+    def _preload(self, request: Request) -> None:
         record, image, deadline = self._accept_image(request)
         made = driver.make_ready(
             self.node, Order(account=self.caller, record=record, cpus=self.cpus), image, deadline
@@ -256,7 +256,7 @@ class Worker:
         self._finish()
         release(self.node, self.caller, record, request.name, request.target)
 
-    def _tend(self, request: Request) -> None:
+    def _remount(self, request: Request) -> None:
         """It needs no job. `container` is a name that the caller has removed, or else empty."""
         failures = remount.remount_named(self.node, self.caller.uid, Deadline(owner_commands.SECONDS))
         self._finish(*(word for name, why in failures.items() for word in (name, why.message, why.hint)))

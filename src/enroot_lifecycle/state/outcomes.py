@@ -54,11 +54,11 @@ def _without_secrets(outcome: Outcome) -> Outcome:
     return outcome.replace(image=redact(outcome.image[:4096]), message=redact(shorten(outcome.message, 1000)))
 
 
-def pending_sign(state: State, record: Record) -> str:
+def pending_marker(state: State, record: Record) -> str:
     """While this exists, the wrapper has steps wait. Those of a heterogeneous job know the leader's id."""
     return f"{state.user_directory(record.uid)}/{record.leader or record.run.job}.pending"
 
 
 def drop(state: State, record: Record) -> None:
-    files.remove(pending_sign(state, record))
+    files.remove(pending_marker(state, record))
     files.remove(_path(state, record.uid, record.run.job))

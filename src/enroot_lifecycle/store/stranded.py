@@ -39,7 +39,8 @@ def empty(paths: Paths, state: State, deadline: Deadline) -> list[str]:
         if is_sealed(store.status):
             with suppress(Failure):
                 work = partial(_empty, store.fd, deadline)
-                emptied += [store.path] * in_child(work, deadline, f"emptying {store.path}", [store.fd])
+                if in_child(work, deadline, f"emptying {store.path}", [store.fd]):
+                    emptied.append(store.path)
     return emptied
 
 

@@ -58,14 +58,14 @@ def name_of(reference: Reference) -> str:
     return hash_of(f"{os.uname().machine} {reference}", 24)
 
 
-class Meaning(Value):
+class Resolution(Value):
     """The image that a reference stood for when its registry was last asked."""
 
     key: str
     confirmed: float
 
 
-class Shelf:
+class CacheDirectory:
     def __init__(self, directory: str, budget: int | float, mode: int = 0o700) -> None:
         """`mode` is that of the directories that an import makes."""
         self.directory, self.budget, self.mode = directory, budget, mode
@@ -76,17 +76,17 @@ class Shelf:
     def file(self, key: str) -> str:
         return f"{self.entry(key)}/{_file_name(key)}"
 
-    def meaning(self, reference: Reference) -> Meaning | None:
+    def resolution(self, reference: Reference) -> Resolution | None:
         link = f"{self.directory}/{TAG}{name_of(reference)}"
         try:
-            return Meaning(confirmed=os.lstat(link).st_mtime, key=os.readlink(link))
+            return Resolution(confirmed=os.lstat(link).st_mtime, key=os.readlink(link))
         except OSError:
             return None
 
-    def remember(self, reference: Reference, meaning: Meaning) -> None:
+    def remember(self, reference: Reference, resolution: Resolution) -> None:
         aside = f"{self.directory}/{files.TEMPORARY}{os.urandom(6).hex()}"
-        os.symlink(meaning.key, aside)
-        os.utime(aside, (meaning.confirmed, meaning.confirmed), follow_symlinks=False)
+        os.symlink(resolution.key, aside)
+        os.utime(aside, (resolution.confirmed, resolution.confirmed), follow_symlinks=False)
         os.rename(aside, f"{self.directory}/{TAG}{name_of(reference)}")
 
     def leases_of(self, entry: str) -> str:
