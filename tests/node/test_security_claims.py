@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -41,9 +41,12 @@ def test_the_service_works_in_the_nodes_mounts_with_no_network_and_its_units_cap
     with service.unpackings_held():
         step = service.start_wrapper(JOB, "create", "--name", "pyxis_77.0", image)
         until(service.unpackings, "the unpacking")
+        seen = []
         for process in [psutil.Process(service.process.pid), *service.workers()]:
-            assert os.readlink(f"/proc/{process.pid}/ns/mnt") == os.readlink("/proc/self/ns/mnt")
-            assert process.net_connections("inet") == []
+            # The step's worker is held, but one that only tidies may end meanwhile.
+            with suppress(FileNotFoundError, psutil.NoSuchProcess):
+                seen.append((os.readlink(f"/proc/{process.pid}/ns/mnt"), process.net_connections("inet")))
+        assert len(seen) >= 2 and seen == [(os.readlink("/proc/self/ns/mnt"), [])] * len(seen)
     assert (step.wait(), (site.data() / "pyxis_77.0").is_symlink()) == (0, True)
 
 
