@@ -7,10 +7,14 @@ import time
 import pytest
 from prometheus_client import parser
 
+from enroot_lifecycle.cleanup import act
 from enroot_lifecycle.linux import processes
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.stack.requests import PYXIS_OPTION
+from enroot_lifecycle.state import fallbacks, locks, records
+from enroot_lifecycle.state.directory import State
 from harness.site import age, run, snapshot
 from lab.images import squash
 from lab.users import ANA, BEN, User
@@ -432,3 +436,25 @@ def test_a_dry_run_in_observe_mode_says_what_enforce_then_frees(site, slurm):
     assert [each["path"] for each in site.sweep()["removed"]] == [
         e["path"] for e in dry["enforce"]["removed"]
     ]
+
+
+def test_no_job_is_taken_for_dead_by_a_sweep_that_has_not_asked_slurm(site, slurm):
+    site.prolog(job := slurm.allocate())
+    site.container(f"{TRASH}0")
+    with State(str(site.state)).lock(locks.job(job), Deadline(0), shared=True):
+        sweep = site.trace("sweep").run_to("take", "user")
+    sweep.finish()
+    assert (site.leftovers(), site.squeue_calls()) == (site.records(), 0)
+    assert [record.live for record in records.read(State(str(site.state)), ANA.uid)] == [True]
+
+
+def test_a_sweep_takes_only_so_many_of_a_users_notes(site, monkeypatch):
+    monkeypatch.setattr(act, "MAX_NOTES", 2)
+    site.container(f"pyxis_{DEAD}.4294967291")
+    for job in range(DEAD, DEAD + 3):
+        fallbacks.append(str(site.data()), job, "made", f"pyxis_{job}.0", "it was unpacked")
+        os.chown(site.data() / f"{fallbacks.PREFIX}{job}", ANA.uid, ANA.gid)
+    site.call_sweep()
+    assert (len(site.events("made")), len(site.events("removed"))) == (2, 1)
+    site.call_sweep()
+    assert (len(site.events("made")), site.leftovers()) == (3, [])

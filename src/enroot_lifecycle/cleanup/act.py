@@ -21,7 +21,8 @@ from enroot_lifecycle.store.collector import Collector
 from enroot_lifecycle.store.trash import delete_trash, inside
 
 NEW_MARK_SECONDS = 300
-
+# Root reads and logs each, and a user can make any number. The rest wait for the next sweep.
+MAX_NOTES = 200
 # It lies on a shared file system, which may hang.
 PARTIAL_SECONDS = 5
 
@@ -35,7 +36,8 @@ def carry_out(
 ) -> None:
     node = observer.node
     decisions = [decision for decision in decisions if decision.item.kind != "trash"]
-    theirs = [decision for decision in decisions if not decision.item.in_store]
+    theirs = [d for d in decisions if not d.item.in_store and d.item.kind != "note"]
+    theirs += [d for d in decisions if d.item.kind == "note"][:MAX_NOTES]
     for directory in dict.fromkeys(decision.item.directory for decision in theirs):
         _discard(node, account, [d for d in theirs if d.item.directory == directory], deadline)
     # An overlay goes only after every name of it: without it, enroot can neither remove nor replace one.
@@ -87,7 +89,7 @@ def _discard(node: Node, account: Account, decisions: Sequence[Decision], deadli
         for index in list(waiting):
             log(index, explain(error).message, 0)
     for event in (event for each in notes.values() for event in each):
-        if event["action"] == "failed" and fallbacks.PARTIAL in event:
+        if event["action"] == "failed" and fallbacks.PARTIAL in event and deadline.left():
             _remove_partial(node, account, event["job"], event[fallbacks.PARTIAL], deadline)
 
 

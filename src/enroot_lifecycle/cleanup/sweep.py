@@ -209,13 +209,17 @@ class _Sweep:
             same = first and (first.item.inode, first.item.used) == (fresh.item.inode, fresh.item.used)
             return first if same and (fresh.remove or fresh.spare) else None
 
+        situation = planned.situation
+        if report.slurm is None:
+            # The plan only supposed that Slurm has no job here. A second look must not take that for a fact.
+            situation = situation.replace(slurm=self.planner.recorded_jobs())
         for uid, plan in planned.plans.items():
             if uid in busy_with or plan.dead or plan.spent:
                 owner, deadline = self.planner.owners[uid], self.deadline.within(USER_SECONDS)
                 try:
                     with node.state.lock_user(uid, deadline):
                         observer = Observer(node)
-                        situation = planned.situation.replace(disabled=is_disabled())
+                        situation = situation.replace(disabled=is_disabled())
                         reclaim.move_to_trash(
                             observer, owner, observer.inventory(owner), situation, deadline, still_going
                         )
