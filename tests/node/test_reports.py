@@ -7,6 +7,7 @@ import re
 import shutil
 import stat
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -234,3 +235,29 @@ def test_a_report_holds_the_end_of_a_long_log(site, top, monkeypatch):
     call_publish(site)
     found = reported.logs(str(top), None, [1, 100, 110, 119])["n1"]
     assert [event["job"] for event in found["events"]] == [119, 1]
+
+
+def test_a_container_stays_while_its_owner_has_requests_left_for_the_next_sweep(
+    site, top, command, monkeypatch
+):
+    monkeypatch.setattr(reports, "MAX_REQUESTS", 2)
+    site.container("pyxis_dev", idle_days=9)
+    for name in ("elsewhere", "gone", "dev"):
+        command("keep", name, "--nodes=n1")
+    for _ in range(3):
+        site.call_sweep()
+    assert (site.names(), len(site.events("honoured"))) == (["pyxis_dev"], 1)
+
+
+def test_a_node_that_was_down_for_days_waits_for_the_requests(site, top, command, monkeypatch):
+    site.container("pyxis_dev", idle_days=5)
+    with monkeypatch.context() as patch:
+        patch.setattr(keep_requests, "time", SimpleNamespace(time=lambda: time.time() - 4 * 86400))
+        site.call_sweep()
+    age(site.data() / "pyxis_dev/.lock", 9)
+    command("keep", "dev", "--nodes=n1")
+    away = top.rename(site.root / "not-mounted-yet")
+    site.call_sweep()
+    away.rename(top)
+    site.call_sweep()
+    assert (site.names(), len(site.events("honoured"))) == (["pyxis_dev"], 1)

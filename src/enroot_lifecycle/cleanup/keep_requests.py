@@ -29,21 +29,21 @@ def honour(node: Node, name: str, owners: Sequence[Account], deadline: Deadline)
     """Whether there was any request, and the owners who may have one that could not be honoured."""
     directory, now, deadline = str(node.settings.paths.reports), time.time(), deadline.within(ALL_SECONDS)
     note, found = node.state.note(NOTE), False
-    last_read = {uid: moment for uid, moment in note.get("read", {}).items() if moment > now - 90 * 86400}
-    failures = {}
+    failing_since, failures = {}, {}
     outage = _outage(directory, deadline) if owners else None
     for owner in owners:
         try:
             if outage:
                 raise outage
             found |= _honour_all(node, directory, name, owner, deadline)
-            last_read[str(owner.uid)] = now
         except (OSError, Failure) as error:
-            if abs(now - last_read.setdefault(str(owner.uid), now)) < PATIENCE_SECONDS:
+            # Not from the last success: a node that was down has not tried meanwhile.
+            since = failing_since[str(owner.uid)] = note.get("since", {}).get(str(owner.uid), now)
+            if abs(now - since) < PATIENCE_SECONDS:
                 failures[owner.uid] = error
     for uid in failures.keys() - set(note.get("unread", ())):
         node.journal.fail(uid, None, "failed", "the requests to keep", failures[uid], about="keep")
-    node.state.write_note(NOTE, read=last_read, unread=sorted(failures))
+    node.state.write_note(NOTE, since=failing_since, unread=sorted(failures))
     return found, sorted(failures)
 
 
@@ -67,6 +67,8 @@ def _honour_all(node: Node, directory: str, name: str, owner: Account, deadline:
         _honour_one(node, commands, request)
     if requests:
         as_owner(partial(reports.drop_requests, directory, name, list(requests)))
+    if len(requests) == reports.MAX_REQUESTS:
+        raise Failure(f"a sweep reads only {reports.MAX_REQUESTS} of them", "the next sweep reads the rest")
     return bool(requests)
 
 
