@@ -1,12 +1,15 @@
 """The names of root's locks, in the order in which they are taken.
 
 Only `request`, `slots` and `image` are held across slow work, and only those who need that work's result, or
-its slot, wait for them. A name stays the same in all releases, which run side by side during an upgrade.
+its slot, wait for them. A name must stay the same, since releases run side by side during an upgrade.
 """
 
 from __future__ import annotations
 
 from enroot_lifecycle.policy.facts import key_of
+from enroot_lifecycle.text import digest
+
+DIFF_ID_LENGTH = 64
 
 
 def task(name: str) -> str:
@@ -21,7 +24,7 @@ def job(job_id: int) -> str:
 
 def request(job_id: int, name: str) -> str:
     """To make a container that the job has asked for."""
-    return f"request {job_id} {name}"
+    return _with_digest(f"request {job_id} {name}")
 
 
 def wanted(key: str) -> str:
@@ -41,7 +44,9 @@ def slots(pool: str, count: int) -> list[str]:
 
 def image(entry: str) -> str:
     """To make or remove an entry of an image; shared, to check one and put an overlay on it."""
-    return f"image {key_of(entry)}"
+    name = f"image {(key := key_of(entry))}"
+    # A layer's key starts with the diff id that a user claims for it. All others are our own digests.
+    return _with_digest(name) if len(key) >= DIFF_ID_LENGTH else name
 
 
 def overlay(path: str) -> str:
@@ -57,3 +62,8 @@ def user(uid: int) -> str:
 def edit(what: str) -> str:
     """To read a small file or directory of ours, and then change it. No other lock is taken under it."""
     return what
+
+
+def _with_digest(name: str) -> str:
+    """For a name with a user's text in it, which they could choose to fall on the byte of another's lock."""
+    return f"{name} {digest(name, 16)}"
