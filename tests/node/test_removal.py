@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from enroot_lifecycle.linux import removal
+from enroot_lifecycle.linux.clock import Deadline
 from harness.site import run
 from lab import linux
 from lab.users import ANA, BEN
@@ -180,3 +182,11 @@ def test_a_process_too_deep_to_see_keeps_its_owners_containers(site, clean):
     clean()
     assert container.exists()
     assert "cannot tell what process" in site.reasons("kept")
+
+
+def test_a_mount_is_seen_when_the_path_to_it_leads_through_a_link(site, canary):
+    container = site.container("pyxis_7.0")
+    run("mount", "--bind", canary, container / "etc")
+    (site.root / "alias").symlink_to(site.data())
+    path = str(site.root / "alias/pyxis_7.0")
+    assert removal.delete([path], Deadline(10)) == {path: "it holds a mount"}

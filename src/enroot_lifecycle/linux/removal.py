@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -36,7 +37,7 @@ def discard(name: str, inode: int, deadline: Deadline) -> None:
         return
     if status.st_ino != inode:
         raise Failure("it was replaced after it was checked")
-    if not os.path.isdir(name) or os.path.islink(name):
+    if not stat.S_ISDIR(status.st_mode):
         os.unlink(name)
     elif name.startswith(STAGING) and os.access(name, os.R_OK):
         try:
@@ -76,7 +77,7 @@ def delete(names: Sequence[str], deadline: Deadline) -> dict[str, str]:
     """Delete trees, going on past any that fails. Returns those that are left, each with the reason."""
     # rm stops at another file system, but not at a bind mount of this one.
     mounts = MountTable()
-    left = {name: "it holds a mount" for name in names if mounts.holds_mount(os.path.abspath(name))}
+    left = {name: "it holds a mount" for name in names if mounts.holds_mount(_real_path(name))}
     wanted = [name for name in names if name not in left]
     _rm_what_goes(wanted, deadline)
     wanted = list(filter(os.path.lexists, wanted))
@@ -93,6 +94,12 @@ def delete(names: Sequence[str], deadline: Deadline) -> dict[str, str]:
         except Failure as error:
             left[name] = error.message
     return left
+
+
+def _real_path(name: str) -> str:
+    """As the mount table has it. A link at the end is not followed, as rm follows none."""
+    above, last = os.path.split(name)
+    return os.path.normpath(os.path.join(os.path.realpath(above), last))
 
 
 def _rm(names: Sequence[str], deadline: Deadline) -> None:
