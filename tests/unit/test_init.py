@@ -298,8 +298,9 @@ def test_a_spoiled_line_of_pyxis_is_not_taken_for_a_missing_one(image, line):
     assert refusal.startswith(f"{PLUGSTACK}:1: ") and "save the file with" in refusal
 
 
-def test_what_a_failed_init_leaves_cannot_be_installed(image, tmp_path):
-    failed = run("init", "--root", image.root, "--slurm-conf", "/none.conf")
+@pytest.mark.parametrize("mistake", ["--slurm-conf=/none.conf", "--shared", "--share=/a", "--root=/none"])
+def test_what_a_failed_init_leaves_cannot_be_installed(image, tmp_path, mistake):
+    failed = run("init", "--root", image.root, mistake)
     (cluster := tmp_path / "failed.toml").write_text(failed.stdout)
     refused = run("install", "--root", image.root, "--cluster", cluster)
     assert (failed.returncode, refused.returncode, refused.stdout) == (2, 2, "")

@@ -1,6 +1,7 @@
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -16,7 +17,25 @@ from enroot_lifecycle.site.software import read_site
 UNFINISHED = "This is not a cluster file, since `enroot-lifecycle init` failed."
 
 
-@click.command()
+@contextmanager
+def _never_empty() -> Iterator[None]:
+    """An empty file is a good cluster file, and with its defaults `install` would remove named containers."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        # That is how --help ends.
+        if not (isinstance(error, click.exceptions.Exit) or sys.stdout.isatty()):
+            click.echo(UNFINISHED)
+        raise
+
+
+class InitCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _never_empty():
+            return super().parse_args(ctx, args)
+
+
+@click.command(cls=InitCommand)
 @common.root_option("Read a node image that lies here.")
 @click.option("--slurm-conf", "conf", metavar="FILE", help="slurm.conf, if it is in an unusual place.")
 @click.option(
@@ -36,7 +55,7 @@ def init(root: Path, conf: str | None, directory: str | None, owner: str | None)
 
     What it cannot adopt, it names on standard error and in the file.
     """
-    try:
+    with _never_empty():
         if directory == "" or (owner is not None and directory is None):
             raise BadInput("no shared directory is named", "give --shared DIR")
         place = shared.check(directory, owner or "root") if directory else None
@@ -45,11 +64,6 @@ def init(root: Path, conf: str | None, directory: str | None, owner: str | None)
             shared.make(place)
         elif place:
             say(f"enroot-lifecycle: to make the shared directories, run `{place.command()}`", err=True)
-    except Exception:
-        # An empty file is a good cluster file, and with its defaults `install` would remove named containers.
-        if not sys.stdout.isatty():
-            click.echo(UNFINISHED)
-        raise
     click.echo(draft.text, nl=False)
     for line in draft.not_adopted:
         say(f"enroot-lifecycle: not adopted: {line}", err=True)
