@@ -260,6 +260,12 @@ def test_install_says_what_the_choice_of_cold_costs(site, cold):
     assert ("take Serial out" in said, "`enroot-lifecycle ensure`" in said) == (cold, not cold)
 
 
+def test_with_the_service_cold_matters_only_while_that_is_down(site):
+    site.configure(precreate={"cold": False}, enroot={"wrapper": True})
+    said = site.install()
+    assert "while the service is down, the prolog refuses" in said and "enroot-lifecycle ensure" not in said
+
+
 def test_a_slurm_conf_that_is_named_and_absent_stops_install_but_not_uninstall(site):
     site.install()
     site.configure(slurm={"conf": "/cm/slurm.cnf"})
@@ -865,6 +871,16 @@ def test_uninstall_warns_if_nothing_else_makes_enroots_directories(image):
     assert "nothing makes /run/enroot/user-$(id -u), so" in said
     assert re.findall(r"^    (.*)", said, re.M) == ["d /run/enroot 1777 root root -"]
     assert "nothing makes" not in image.uninstall()
+
+
+@pytest.mark.parametrize("runtime", ["/run/enroot-$UID", "/run/user/$UID/enroot"])
+def test_uninstall_never_advises_opening_a_directory_of_the_systems(image, runtime):
+    image.slurm_conf(GLOBS)
+    image.configure(paths={"runtime": runtime, "cache": "/var/cache/enroot-$UID"})
+    image.install()
+    said = image.uninstall()
+    assert re.findall(r"^    (.*)", said, re.M) == ["d /var/lib/enroot 1777 root root -"]
+    assert "Have a prolog of the site's make /run/" in said
 
 
 def test_uninstall_does_not_warn_where_the_sites_prolog_comes_back(site):

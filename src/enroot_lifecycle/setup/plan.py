@@ -67,16 +67,7 @@ def install(
     plan.notes += [line for each in places.values() for line in each.advice]
     if warning := timeouts.srun_gives_up(conf, settings):
         plan.notes.append(f"warning: {'; '.join(warning)}")
-    if not settings.precreate.cold:
-        plan.notes.append(
-            "precreate.cold is false: the prolog refuses a request for an image that is not warm or trusted,"
-            " so jobs should call `enroot-lifecycle ensure`"
-        )
-    elif "serial" in conf.prolog_flags():
-        plan.notes.append(
-            "under PrologFlags=Serial, one unpacking holds up every job's hooks:"
-            " take Serial out if the site's hooks allow it, or set precreate.cold = false"
-        )
+    plan.notes += _cold_advice(conf, settings)
     plan.notes += slurmd_path.warnings(root, settings) + pattern_warnings(settings)
     if settings.pyxis.importer:
         plan.notes += _importer_advice(root, plugstack.read(conf, root).pyxis)
@@ -97,6 +88,20 @@ def install(
     staying = {rooted.locate(root, path) for path in wanted}
     planner.take_away([path for path in planner.ours if rooted.locate(root, path) not in staying])
     return planner.finish()
+
+
+def _cold_advice(conf: SlurmConf, settings: Settings) -> list[str]:
+    if not settings.precreate.cold:
+        refusal = "the prolog refuses a request for an image that is not warm or trusted"
+        if settings.enroot.wrapper:
+            return [f"precreate.cold is false: while the service is down, {refusal}"]
+        return [f"precreate.cold is false: {refusal}, so jobs should call `enroot-lifecycle ensure`"]
+    if "serial" in conf.prolog_flags():
+        return [
+            "under PrologFlags=Serial, one unpacking holds up every job's hooks:"
+            " take Serial out if the site's hooks allow it, or set precreate.cold = false"
+        ]
+    return []
 
 
 def _names_importer(root: Path, pyxis: plugstack.Pyxis) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.spelling import spell
-from enroot_lifecycle.config.template import fixed_part
+from enroot_lifecycle.config.template import SYSTEM_DIRECTORIES, fixed_part
 from enroot_lifecycle.provision import directories
 from enroot_lifecycle.site import rooted, site_hooks
 
@@ -22,13 +22,20 @@ def advice(root: Path, settings: Settings, prologs: list[str]) -> list[str]:
     missing = [each for each in missing if each != settings.paths.config and not is_open(fixed_part(each))]
     if not missing:
         return []
-    lines = dict.fromkeys(f"    d {_tmpfiles_path(fixed_part(each))} 1777 root root -" for each in missing)
-    return [
+    notes = [
         f"warning: from now on nothing makes {', '.join(map(spell, missing))}, so container steps will fail"
-        " for new users, and after a reboot for all.",
-        "To let enroot do it, put this in /etc/tmpfiles.d/enroot.conf and run `systemd-tmpfiles --create`:",
-        *lines,
+        " for new users, and after a reboot for all."
     ]
+    # With /run or /var/lib open to all, a user could lay what root's programs will take for their own.
+    if closed := [each for each in missing if fixed_part(each) in SYSTEM_DIRECTORIES]:
+        notes.append(f"Have a prolog of the site's make {', '.join(map(spell, closed))}.")
+    if parents := dict.fromkeys(fixed_part(each) for each in missing if each not in closed):
+        notes.append(
+            "To let enroot do it, put this in /etc/tmpfiles.d/enroot.conf"
+            " and run `systemd-tmpfiles --create`:"
+        )
+        notes += [f"    d {_tmpfiles_path(parent)} 1777 root root -" for parent in parents]
+    return notes
 
 
 def _tmpfiles_path(path: str) -> str:
