@@ -250,11 +250,14 @@ def test_doctor_says_how_each_node_makes_containers():
     sound = DOCTOR | {"findings": [], "smoke": None}
     slow = DOCTOR["containers"] | {"way": "extract", "reason": "slow", "why_not": {"store": "no place"}}
     found = {"n1": sound, "n2": sound, "n3": sound | {"containers": slow}, "n4": sound | {"containers": None}}
+    layers = "  registry images: layers: an overlay on them, unless a cache has the image as a file"
     assert list(doctor.lines({node: doctor.read(each) for node, each in found.items()})) == [
         "n[1-2] (2): containers: store: fast",
         "  not lazy: off",
+        layers,
         "n3: containers: extract: slow",
         "  not store: no place",
+        layers,
     ]
 
 
