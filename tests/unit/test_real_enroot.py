@@ -7,7 +7,7 @@ import pytest
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import WRAPPER
 from enroot_lifecycle.setup import public_wrapper
-from enroot_lifecycle.setup.contents import rendered
+from enroot_lifecycle.setup.tree import render
 from enroot_lifecycle.stack.enroot import Enroot
 from harness.product import toml
 
@@ -40,7 +40,7 @@ class Directories:
         """With no package behind it."""
         enroot = {"wrapper": True, "program": program and self.path(program)}
         text = toml({"enroot": enroot, "hooks": {"python": "/nonexistent/python"}})
-        content = rendered(file.Cluster(file.parse(text), text))[WRAPPER]
+        content = render(file.Cluster(file.parse(text), text))[WRAPPER]
         for name in names:
             self.script(name, (public_wrapper.leaving(content) if leaving else content).data.decode())
 

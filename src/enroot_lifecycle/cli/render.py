@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from enroot_lifecycle.cli.common import cluster_option, say, say_all
+from enroot_lifecycle.cli.common import cluster_option, say_all, warn
 from enroot_lifecycle.cli.main import cli
 from enroot_lifecycle.config import file
 from enroot_lifecycle.setup import changes, tree
@@ -33,10 +33,8 @@ def render(cluster: str, out: Path | None, check: bool) -> None:
         raise click.UsageError("Missing option '--out'.")
     loaded = file.load(cluster)
     for warning in file.warnings(loaded.settings):
-        say(f"enroot-lifecycle: warning: {warning}", err=True)
-    rendered = tree.render(loaded)
-    tree.write_tree(rendered, out)
-    say_all(str(out / each.path.lstrip("/")) for each in rendered)
+        warn(warning)
+    say_all(map(str, tree.write_tree(tree.render(loaded), out)))
 
 
 @click.command()

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import click
 
+from enroot_lifecycle.cleanup.sweep import squeue_for
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.common import say, say_all
 from enroot_lifecycle.cli.install import advise, cluster_in, dry_run_option, follow, root_option
@@ -14,6 +15,8 @@ from enroot_lifecycle.setup import machine, plan, service
 from enroot_lifecycle.setup import purge as purging
 from enroot_lifecycle.site import rooted
 from enroot_lifecycle.site.guard import RETIRED
+from enroot_lifecycle.state.events import Journal
+from enroot_lifecycle.state.node import Node
 
 
 @click.command()
@@ -65,8 +68,8 @@ def _take_away(root: Path, settings: Settings, name: str | None, had_data: bool,
     if not dry_run:
         advise(planned := take_away(keep_service=True))
         changed = bool(planned.changes)
-    node, ask = service.node_and_slurm(settings, name)
-    waiting = False
+    node = Node(settings, Journal("uninstall"), create=False)
+    ask, waiting = squeue_for(node, name), False
     for path, failure in flatten.flatten_all(node, ask, dry_run):
         if failure:
             say(f"remains an overlay: {path}: {'; '.join(filter(None, [failure.message, failure.hint]))}")
@@ -84,7 +87,7 @@ def _take_away(root: Path, settings: Settings, name: str | None, had_data: bool,
             "leave those and the package here, and run `uninstall` again later",
         )
     else:
-        advise(plan.Plan(notes=[note for note in last.notes if note not in planned.notes]))
+        say_all(note for note in last.notes if note not in planned.notes)
     return changed or bool(last.changes)
 
 

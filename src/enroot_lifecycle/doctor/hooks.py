@@ -82,7 +82,7 @@ def hooks_current(facts: Facts) -> Findings:
         # Unless the cluster file names one, any interpreter that has the package will do.
         return text if facts.settings.hooks.python else re.sub(r"(?m)^(python|packages)=.*", "", text)
 
-    rendered = {each.path: each.text for each in tree.render(facts.cluster)}
+    rendered = {path: content.data.decode() for path, content in tree.render(facts.cluster).items()}
     for hook, path in _ours(facts) if facts.cluster_path else ():
         found = compared(rooted.read_text(facts.root, path)).split("\n")
         wanted = compared(rendered[placement.usual_path(hook)]).split("\n")

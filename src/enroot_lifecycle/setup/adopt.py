@@ -10,7 +10,7 @@ from enroot_lifecycle.config.settings import IMPORTER, Settings
 from enroot_lifecycle.config.spelling import require_own_directory, spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.hooks.epilog import RENAME_SECONDS
-from enroot_lifecycle.setup.shared import Shared
+from enroot_lifecycle.setup.shared import REPORTS, SITE, USERS, Shared
 from enroot_lifecycle.setup.timeouts import GRACE_SECONDS
 from enroot_lifecycle.site import enroot_conf, plugstack, rooted, slurm_conf
 from enroot_lifecycle.site.software import Site, find_bin_dir
@@ -91,10 +91,10 @@ def _paths(site: Site, draft: Draft) -> None:
 
 
 def _shared(shared: Shared, draft: Draft) -> None:
-    draft.set("reports", shared.reports, "login nodes answer from what each sweep leaves here")
+    draft.set("reports", f"{shared.top}/{REPORTS}", "login nodes answer from what each sweep leaves here")
     draft.section("images")
-    draft.set("cache", f"{shared.users}/$(id -u)", "one node imports a user's image for all")
-    draft.set("shared", shared.site, "`pull --shared` puts an image here for all users")
+    draft.set("cache", f"{shared.top}/{USERS}/$(id -u)", "one node imports a user's image for all")
+    draft.set("shared", f"{shared.top}/{SITE}", "`pull --shared` puts an image here for all users")
     draft.set("shared_owner", shared.owner, "the account that fills it")
 
 

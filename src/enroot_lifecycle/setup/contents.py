@@ -32,13 +32,9 @@ def template_paths() -> list[str]:
     return sorted(f"/{path.relative_to(top).with_suffix('')}" for path in top.glob("*/**/*.j2"))
 
 
-def rendered(cluster: Cluster) -> dict[str, Content]:
-    return {file.path: Content(file.text.encode(), file.mode) for file in tree.render(cluster)}
-
-
 def wanted(cluster: Cluster, places: Mapping[Hook, Placement], program: click.Group) -> dict[str, Content]:
     """In an order in which each file finds what it needs; and no job gets a prolog without an epilog."""
-    files = rendered(cluster)
+    files = tree.render(cluster)
     hooks = {hook: files.pop(usual_path(hook)) for hook in HOOKS}
     schedule = {path: files.pop(path) for path in list(files) if path.startswith(("/etc/cron.d", UNITS))}
     files |= {path: Content(manual.text(kind, program).encode()) for kind, path in manual.PATHS.items()}

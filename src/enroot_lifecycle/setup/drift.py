@@ -5,7 +5,7 @@ from pathlib import Path
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import BadInput
-from enroot_lifecycle.setup import changes, contents, manifest, placement, public_wrapper, slurmd_path
+from enroot_lifecycle.setup import changes, contents, manifest, placement, public_wrapper, slurmd_path, tree
 from enroot_lifecycle.setup.changes import Change
 from enroot_lifecycle.setup.manual import MARK
 from enroot_lifecycle.site import rooted
@@ -13,7 +13,7 @@ from enroot_lifecycle.site.site_hooks import HOOKS
 
 
 def drift(root: Path, cluster: file.Cluster) -> list[Change]:
-    wanted, stale = contents.rendered(cluster), contents.template_paths()
+    wanted, stale = tree.render(cluster), contents.template_paths()
     if manifest.read(root).files:
         # `install` puts the hooks where the site's slurm.conf finds them.
         if conf := placement.read_conf(root, cluster.settings):

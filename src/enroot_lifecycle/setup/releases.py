@@ -43,11 +43,10 @@ def variable(hook: str, name: str) -> tuple[str, int] | None:
 def of_hook(hook: str) -> str | None:
     """None if it is no hook of ours, or cannot load the package."""
     python, packages = variable(hook, "python"), variable(hook, "packages")
-    with suppress(OSError, Failure):
-        if python and packages:
-            return programs.run(
-                [python[0], "-I", "-S", "-c", ASK, packages[0]], Deadline(SECONDS)
-            ).output.strip()
+    if python and packages:
+        with suppress(OSError, Failure):
+            ran = programs.run([python[0], "-I", "-S", "-c", ASK, packages[0]], Deadline(SECONDS))
+            return ran.output.strip()
     return None
 
 
@@ -62,19 +61,14 @@ def _of_hooks() -> str | None:
     return None
 
 
-def versions(cluster: Cluster) -> dict[str, str | None]:
-    """None for a part that is not there, or does not answer."""
-    service = None
+def identity(cluster: Cluster) -> dict[str, Any]:
+    """A part that is not there, or does not answer, has None for its version."""
+    command, service = version("enroot-lifecycle"), None
     with suppress(client.Unserved):
         service = client.ping() if cluster.settings.enroot.wrapper else None
-    return {"command": version("enroot-lifecycle"), "hooks": _of_hooks(), "service": service}
-
-
-def identity(cluster: Cluster) -> dict[str, Any]:
-    found = versions(cluster)
     return {
-        "version": found["command"],
-        "versions": found,
+        "version": command,
+        "versions": {"command": command, "hooks": _of_hooks(), "service": service},
         "mode": cluster.settings.cleanup.mode,
         # Of the text and not of the settings, so that two releases agree on one file.
         "cluster_sha256": digest(cluster.text, 64),

@@ -61,8 +61,9 @@ def run_hooks(hooks: dict[str, Path], settings: Settings, outcome: str) -> None:
             for template in directories.wanted(settings.paths).values():
                 if not os.path.isdir(path := ROOT.expand(template)):
                     faults.append(Failure(f"it did not make {path}"))
-            # The log has the cause, if the hook got far enough to say.
-            for fault in faults and [*what_was_logged(), *faults]:
+            if faults:
+                # The log has the cause, if the hook got far enough to say.
+                fault = (what_was_logged() or faults)[0]
                 raise Failure(
                     f"the {hook} does not work on this node, {outcome}: {fault.message}",
                     fault.hint or f"syslog may say more, under job {JOB}",

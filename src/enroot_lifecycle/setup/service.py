@@ -22,17 +22,12 @@ UNIT = f"{UNITS}/{SERVICE_UNIT}"
 RESTART = "restart slurmd, at a moment when it launches no job,"
 
 
-def node_and_slurm(settings: Settings, name: str | None) -> tuple[Node, Ask]:
-    node = Node(settings, Journal("uninstall"), create=False)
-    return node, squeue_for(node, name)
-
-
 def needs(root: Path, settings: Settings) -> list[str]:
     """Why a service that the cluster file no longer asks for cannot go yet."""
     if not (machine.is_live(root) and rooted.exists(root, UNIT)):
         return []
-    node, ask = node_and_slurm(settings, None)
-    reasons = needed_by_jobs(node, ask)
+    node = Node(settings, Journal("uninstall"), create=False)
+    reasons = needed_by_jobs(node, squeue_for(node, None))
     if any(overlay.owner == NAME for overlay in flatten.overlays(node)):
         reasons.insert(0, "named containers are overlays; `uninstall` makes them plain directories")
     return reasons

@@ -17,6 +17,9 @@ from enroot_lifecycle.state import reports
 from enroot_lifecycle.text import is_number
 
 SECONDS = 30
+USERS, SITE, REPORTS = "users", "site", "reports"
+# Each user makes a private directory of their own in the two that are open to all.
+MODES = {USERS: 0o1777, SITE: 0o755, REPORTS: reports.MODE}
 
 
 @dataclass(frozen=True)
@@ -25,21 +28,8 @@ class Shared:
     owner: str
 
     @property
-    def users(self) -> str:
-        return f"{self.top}/users"
-
-    @property
-    def site(self) -> str:
-        return f"{self.top}/site"
-
-    @property
-    def reports(self) -> str:
-        return f"{self.top}/reports"
-
-    @property
     def modes(self) -> dict[str, int]:
-        """Each user makes a private directory of their own in the two that are open to all."""
-        return {self.top: 0o755, self.users: 0o1777, self.site: 0o755, self.reports: reports.MODE}
+        return {self.top: 0o755} | {f"{self.top}/{name}": mode for name, mode in MODES.items()}
 
     def command(self) -> str:
         """For a file server that does not let this host make them."""
@@ -89,7 +79,7 @@ def _make(shared: Shared) -> None:
             raise Failure(explain(error).message, _squashed(shared)) from None
         if not stat.S_ISDIR(status.st_mode):
             raise Failure(f"{path} is not a directory", "move it away")
-        require_guarded(path, [shared.owner], hint, may_be_sticky=path != shared.site)
+        require_guarded(path, [shared.owner], hint, may_be_sticky=path != f"{shared.top}/{SITE}")
         if not status.st_mode & 0o011 or (mode & stat.S_ISVTX and not status.st_mode & 0o022):
             raise Failure(f"users cannot work in {path}", f"run `chmod {mode:o} {shlex.quote(path)}`")
 

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -17,19 +16,13 @@ from enroot_lifecycle.config.spelling import spell
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.provision.client import SOCKET
+from enroot_lifecycle.setup.changes import Content
 from enroot_lifecycle.setup.timeouts import longest_run
 from enroot_lifecycle.site.site_hooks import HOOKS
 from enroot_lifecycle.state.node import store_places
 
 # Debian's cron silently cuts a longer command.
 MAX_CRON_LINE = 990
-
-
-@dataclass(frozen=True)
-class RenderedFile:
-    path: str  # absolute, as on a node
-    text: str
-    mode: int
 
 
 def cron_word(text: str) -> str:
@@ -66,7 +59,8 @@ def templates() -> jinja2.Environment:
     return environment
 
 
-def render(cluster: Cluster) -> list[RenderedFile]:
+def render(cluster: Cluster) -> dict[str, Content]:
+    """By their paths on a node."""
     settings, environment = cluster.settings, templates()
     context = {
         "settings": settings,
@@ -79,7 +73,7 @@ def render(cluster: Cluster) -> list[RenderedFile]:
         "packages": "" if settings.hooks.python else str(PACKAGE.parent),
         "limits": {hook: longest_run(hook, settings) for hook in HOOKS},
     }
-    rendered = []
+    rendered = {}
     for name in environment.list_templates(filter_func=lambda name: "/" in name and name.endswith(".j2")):
         text = environment.get_template(name).render(context)
         if name.startswith("etc/cron.d/") and max(map(len, text.encode().split(b"\n"))) > MAX_CRON_LINE:
@@ -88,18 +82,20 @@ def render(cluster: Cluster) -> list[RenderedFile]:
             )
         if text:
             mode = 0o755 if text.startswith("#!") else 0o644
-            rendered.append(RenderedFile("/" + name.removesuffix(".j2"), text, mode))
+            rendered["/" + name.removesuffix(".j2")] = Content(text.encode(), mode)
     return rendered
 
 
-def write_tree(rendered: list[RenderedFile], out: Path) -> None:
+def write_tree(rendered: dict[str, Content], out: Path) -> list[Path]:
     """Each file is replaced in one step, so `out` may be a tree that Slurm is reading."""
-    targets = {out / file.path.lstrip("/"): file for file in rendered}
+    targets = {out / path.lstrip("/"): content for path, content in rendered.items()}
     mask = os.umask(0o022)
     try:
         for target in targets:
             target.parent.mkdir(parents=True, exist_ok=True)
-        for target, file in targets.items():
-            files.write(str(target), file.text.encode(), file.mode)
+        for target, content in targets.items():
+            assert content.mode, "no template is a link"
+            files.write(str(target), content.data, content.mode)
     finally:
         os.umask(mask)
+    return list(targets)
