@@ -26,19 +26,13 @@ cluster_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def root_option(help: str, metavar: str | None = "DIR") -> Callable[[Callable[..., Any]], Any]:
+def root_option(help: str) -> Callable[[Callable[..., Any]], Any]:
     directory = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
-    return click.option("--root", metavar=metavar, default="/", type=directory, help=help)
+    return click.option("--root", metavar="DIR", default="/", type=directory, help=help)
 
 
 def load_settings(cluster: str) -> Settings:
     return file.load(cluster).settings
-
-
-def owns_state(settings: Settings) -> bool:
-    """Root; or an ordinary user on a scratch tree of their own."""
-    state = settings.paths.state
-    return os.geteuid() == 0 or (os.path.isdir(state) and os.stat(state).st_uid == os.geteuid())
 
 
 def require_root(command: str, allowed: bool = False) -> None:

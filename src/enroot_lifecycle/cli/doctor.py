@@ -10,7 +10,7 @@ from enroot_lifecycle.doctor.examine import STATUS_NAMES, UNKNOWN, Report, exami
 from enroot_lifecycle.doctor.facts import gather
 from enroot_lifecycle.doctor.problems import PROBLEMS
 from enroot_lifecycle.doctor.smoke import smoke
-from enroot_lifecycle.errors import BadInput, explain
+from enroot_lifecycle.errors import BadInput, Failure, explain
 
 
 class NagiosCommand(click.Command):
@@ -21,6 +21,19 @@ class NagiosCommand(click.Command):
             return super().parse_args(ctx, args)
         except click.UsageError as error:
             error.show()
+            raise SystemExit(UNKNOWN) from None
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (Failure, OSError) as error:
+            failure = explain(error)
+            # Nagios shows only standard output.
+            common.say(f"UNKNOWN: {failure.message}".replace("|", "/"), err=ctx.params["as_json"])
+            if failure.hint:
+                common.say(f"hint: {failure.hint}", err=True)
             raise SystemExit(UNKNOWN) from None
 
 

@@ -1,9 +1,9 @@
-import time
 from typing import Any
 
 import click
 
 from enroot_lifecycle import text
+from enroot_lifecycle.cleanup.status_words import ago
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.images.cache_directory import digest_in
 from enroot_lifecycle.images.cache_layout import FILE
@@ -42,11 +42,10 @@ def _describe(cache: str, item: Item) -> dict[str, Any]:
 
 
 def _row(image: dict[str, Any]) -> list[str]:
-    ago = f"{text.duration(max(0, round(time.time() - image['last_use'])))} ago"
     return [
         image["cache"],
         image["reference"],
         image["digest"] or "-",
         text.size(image["bytes"]),
-        "in use" if image["in_use"] else ago,
+        "in use" if image["in_use"] else ago(image["last_use"]),
     ]

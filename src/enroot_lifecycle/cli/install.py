@@ -12,7 +12,7 @@ from enroot_lifecycle.provision import directories
 from enroot_lifecycle.setup import act, changes, machine, plan, service, trials
 from enroot_lifecycle.site import rooted
 
-root_option = common.root_option("A node image to work on, in place of this node.", metavar=None)
+root_option = common.root_option("A node image to work on, in place of this node.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Change nothing; show a diff.")
 
 

@@ -15,7 +15,7 @@ from enroot_lifecycle.fleet import reported
 from enroot_lifecycle.job import history
 from enroot_lifecycle.job.history import Event
 from enroot_lifecycle.job.node_logs import NodeLogs
-from enroot_lifecycle.stack.slurm_tools import Allocation, SlurmTools
+from enroot_lifecycle.stack.slurm_tools import Allocation
 from enroot_lifecycle.text import duration
 
 MADE_AS = {
@@ -34,51 +34,25 @@ OUTCOMES = {
 }
 
 
-def show(settings: Settings, cluster: str, job: int, as_json: bool) -> None:
-    slurm = slurm_of(settings)
-    _require_own(components := slurm.find(job), job)
-    logs = NodeLogs(slurm, settings, in_job.cluster_args(cluster), in_job.tell)
-    for component in components:
-        if component.nodes:
-            logs.gather(component)
-    _finish(components, logs, {}, as_json)
-
-
-def show_reported(
-    settings: Settings, cluster: str, job: int, as_json: bool, directory: str, may_ask: bool
+def show(
+    settings: Settings, cluster: str, job: int, as_json: bool, directory: str | None, may_ask: bool
 ) -> None:
-    """With `may_ask`, a running job is asked by a step, which needs no room and has newer entries."""
+    """`directory` holds the reports. With it, only a running job is asked: by a step, which needs no room."""
     slurm = slurm_of(settings)
     try:
         components = slurm.find(job)
     except Failure:
         # The reports outlast Slurm's memory of a job, and its outages.
+        if not directory:
+            raise
         components = []
-    _require_own(components, job)
-    logs = NodeLogs(slurm, settings, in_job.cluster_args(cluster), in_job.tell)
-    for component in components if may_ask else ():
-        if component.nodes:
-            logs.gather(component, may_submit=False)
-    nodes = [node for each in components for node in slurm.expand(each.nodes) if node not in logs.events]
-    jobs = {job, *(each for component in components for each in (component.job, component.leader))}
-    found = reported.logs(directory, nodes if components else None, jobs) if nodes or not components else {}
-    if not components:
-        found = {node: log for node, log in found.items() if isinstance(log, str) or log["events"]}
-        if not found:
-            hint = "check the id; a job shows in the reports after its nodes' next sweep"
-            raise Failure(f"neither Slurm nor any report that you can read knows job {job}", hint)
-    logs.add(found)
-    times = {node: log["time"] for node, log in found.items() if isinstance(log, dict)}
-    _finish(components, logs, times, as_json)
-
-
-def _require_own(components: Sequence[Allocation], job: int) -> None:
     if components and os.geteuid() not in (0, components[0].uid):
         raise Failure(f"job {job} is another user's", "only its owner and root can read its log")
-
-
-def _finish(components: Sequence[Allocation], logs: NodeLogs, times: dict[str, float], as_json: bool) -> None:
-    """`times` has those of the reports that were read."""
+    logs = NodeLogs(slurm, settings, in_job.cluster_args(cluster), in_job.tell)
+    for component in components:
+        if may_ask and component.nodes:
+            logs.gather(component, may_submit=not directory)
+    times = _add_reports(logs, directory, job, components) if directory else {}
     if as_json:
         logged = sorted((event for each in logs.events.values() for event in each), key=lambda e: e["time"])
         state = components[0].state if components else None
@@ -87,20 +61,33 @@ def _finish(components: Sequence[Allocation], logs: NodeLogs, times: dict[str, f
         )
     else:
         _print(components, logs)
-        _print_ages(logs.slurm, times)
+        if times:
+            say("")
+        for age, nodes in reported.ages(times).items():
+            say(f"from reports {age}: {slurm.fold(nodes)}; the next sweep adds what has happened since")
     if any(component.state == "COMPLETING" for component in components):
         in_job.tell("while a job is completing, Slurm names only some of its nodes; ask again shortly")
     sys.exit(1 if logs.unreached else 0)
 
 
-def _print_ages(slurm: SlurmTools, times: dict[str, float]) -> None:
-    bands: dict[tuple[int, str], list[str]] = defaultdict(list)
-    for node, moment in times.items():
-        bands[reported.age(moment)].append(node)
-    if bands:
-        say("")
-    for (_, words), nodes in sorted(bands.items()):
-        say(f"from reports {words}: {slurm.fold(nodes)}; the next sweep adds what has happened since")
+def _add_reports(
+    logs: NodeLogs, directory: str, job: int, components: Sequence[Allocation]
+) -> dict[str, float]:
+    """For the nodes that have not answered. Returns when each left its report."""
+    jobs = {job, *(each for component in components for each in (component.job, component.leader))}
+    if components:
+        nodes = [
+            node for each in components for node in logs.slurm.expand(each.nodes) if node not in logs.events
+        ]
+        found = reported.logs(directory, nodes, jobs) if nodes else {}
+    else:
+        every = reported.logs(directory, None, jobs)
+        found = {node: log for node, log in every.items() if isinstance(log, str) or log["events"]}
+        if not found:
+            hint = "check the id; a job shows in the reports after its nodes' next sweep"
+            raise Failure(f"neither Slurm nor any report that you can read knows job {job}", hint)
+    logs.add(found)
+    return {node: log["time"] for node, log in found.items() if isinstance(log, dict)}
 
 
 def _print(components: Sequence[Allocation], logs: NodeLogs) -> None:

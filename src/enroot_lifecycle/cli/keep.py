@@ -59,9 +59,8 @@ def keep(name: str, undo: bool, nodes: tuple[str, ...], user: str | None, cluste
     if decision.kept_until:
         common.say(f"{decision.item.name} is kept until {date(decision.kept_until)}")
     else:
-        common.say(
-            f"{decision.item.name} {'is under the usual rules' if undo else 'stays'}: {decision.reason}"
-        )
+        state = "is under the usual rules" if undo else "stays"
+        common.say(f"{decision.item.name} {state}: {decision.reason}")
 
 
 def _request(name: str, undo: bool, nodes: tuple[str, ...], owner: Account, cluster: str) -> None:

@@ -43,10 +43,9 @@ def log(
         raise BadInput("--reports cannot go with --through-slurm or --local", "give only one of them")
     if job is not None and remote is not False and not reply.sent_by():
         settings = settings_if_any(cluster)
-        if directory := None if remote else reports_directory(cluster, reports):
-            return job_log.show_reported(settings, cluster, job, as_json, directory, not reports)
-        if remote or is_login_node(settings):
-            return job_log.show(settings, cluster, job, as_json)
+        directory = None if remote else reports_directory(cluster, reports)
+        if directory or remote or is_login_node(settings):
+            return job_log.show(settings, cluster, job, as_json, directory, may_ask=not reports)
     history = History(Node(load_settings(cluster), events.Journal("log"), create=False))
     jobs = [each for each in (job, leader) if each is not None]
     entries, under_way = history.events(jobs), history.under_way(jobs)

@@ -13,14 +13,13 @@ from enroot_lifecycle.job import reply
 
 # Each is a function in its module, which is imported only when it is needed.
 COMMANDS = {
-    **{name: name for name in ("doctor", "evict", "init", "install", "lint", "render", "serve", "uninstall")},
-    **{name: name for name in ("images", "keep", "log", "once", "srun", "stage", "status", "sweep", "warm")},
-    "savings": "savings",
+    **{name: name for name in ("doctor", "evict", "images", "init", "install", "lint", "log", "once")},
+    **{name: name for name in ("savings", "serve", "srun", "status", "sweep", "uninstall", "warm")},
     **dict.fromkeys(["ensure", "pull", "release"], "containers"),
     **dict.fromkeys(["create", "ready"], "wrapper"),
-    "manual": "render",
-    "remove": "keep",
-    "stage_task": "stage",
+    **dict.fromkeys(["keep", "remove"], "keep"),
+    **dict.fromkeys(["render", "manual"], "render"),
+    **dict.fromkeys(["stage", "stage_task"], "stage"),
 }
 
 

@@ -8,12 +8,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.slurm import reports_directory
 from enroot_lifecycle.config import values
-from enroot_lifecycle.errors import BadInput, Failure, explain
+from enroot_lifecycle.errors import BadInput
 
-NAGIOS_UNKNOWN = 3
 # These shape what is printed, which happens here. All other options go to the nodes.
 APPLIED_HERE = {"--json", "--summary", "--one-line", "--quiet"}
 REFUSED = {"--node", "--root", "--through-slurm", "--reports"}
@@ -50,37 +48,18 @@ def across_nodes(command: Callable[..., None]) -> Callable[..., None]:
             if (wanted := options.pop("reports")) is None and names_nodes and os.geteuid() == 0:
                 wanted = False
             directory = reports_directory(options["cluster"], wanted)
-        if not (names_nodes or directory) and node_timeout is None:
-            return command(**options)
-        try:
-            raise SystemExit(_ask(command.__name__, nodes, partition, node_timeout, options, directory))
-        except (Failure, OSError) as error:
-            if command.__name__ != "doctor" or isinstance(error, BrokenPipeError):
-                raise
-            # Nagios shows only standard output.
-            common.say(f"UNKNOWN: {explain(error).message}".replace("|", "/"), err=options["as_json"])
-            if hint := explain(error).hint:
-                common.say(f"hint: {hint}", err=True)
-            raise SystemExit(NAGIOS_UNKNOWN) from None
+        if not (names_nodes or directory):
+            if node_timeout is None:
+                return command(**options)
+            raise BadInput("--node-timeout needs --nodes or --partition", "add one of them, or leave it out")
+        arguments = _for_the_nodes(options)
+        seconds = None if node_timeout is None else values.timeout(node_timeout)
+        names = chosen_nodes(nodes, partition, as_hosts=not directory)
+        from enroot_lifecycle.cli.fleet import Question, answer
+
+        raise SystemExit(answer(Question(command.__name__, arguments, options, names, seconds, directory)))
 
     return reports_option(here_or_there) if command.__name__ in FROM_REPORTS else here_or_there
-
-
-def _ask(
-    name: str,
-    nodes: tuple[str, ...],
-    partition: str | None,
-    timeout: str | None,
-    options: dict[str, Any],
-    directory: str | None,
-) -> int:
-    if not (nodes or directory) and partition is None:
-        raise BadInput("--node-timeout needs --nodes or --partition", "add one of them, or leave it out")
-    arguments, seconds = _for_the_nodes(options), None if timeout is None else values.timeout(timeout)
-    names = chosen_nodes(nodes, partition, as_hosts=not directory)
-    from enroot_lifecycle.cli import fleet
-
-    return fleet.COMMANDS[name](fleet.Question(names, [name, *arguments], options, seconds, directory))
 
 
 def chosen_nodes(nodes: Sequence[str], partition: str | None, as_hosts: bool) -> list[str]:

@@ -74,10 +74,9 @@ def _print_tables(found: Json) -> None:
         common.print_table([["FILE SYSTEM", "TYPE", "HELD", "USED", "FREE"], *rows])
         click.echo()
     for disk in found["filesystems"]:
-        for line in [*words.full_disk(disk), ""] if disk["full"] else ():
-            common.say(line)
-    for warning in found["warnings"]:
-        common.say(f"warning: {warning}")
+        if disk["full"]:
+            common.say_all([*words.full_disk(disk), ""])
+    common.say_all(f"warning: {warning}" for warning in found["warnings"])
 
 
 def _summary(found: Json) -> str:

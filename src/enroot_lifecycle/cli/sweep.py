@@ -72,7 +72,9 @@ def sweep(
 
 def _run(cluster: str, journal: Journal, dry_run: bool, uid: int | None, name: str | None) -> sweeper.Report:
     settings = (loaded := file.load(cluster)).settings
-    common.require_root("sweep", allowed=common.owns_state(settings))
+    # An ordinary user may sweep a scratch tree of their own.
+    state = settings.paths.state
+    common.require_root("sweep", allowed=os.path.isdir(state) and os.stat(state).st_uid == os.geteuid())
     with suppress(psutil.Error, OSError):
         psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
 

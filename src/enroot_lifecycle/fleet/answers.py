@@ -1,7 +1,6 @@
 """Makes sense of what the nodes sent. None of it is trusted to be well formed, or safe to print."""
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.fleet import hosts, reported
+from enroot_lifecycle.fleet.reported import MALFORMED, finite
 from enroot_lifecycle.fleet.ssh import MARK, Capture
 from enroot_lifecycle.job.reply import Reply, messages_in
 from enroot_lifecycle.state import reports
@@ -22,8 +22,6 @@ Json = dict[str, Any]
 
 FORMAT = 1
 NOT_FOUND, SSH_FAILED = 127, 255
-# What reading raises when a key is missing, or holds something unexpected.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
 
 
 @dataclass
@@ -36,23 +34,14 @@ class Answer(Generic[T]):
     reported: float | None = None  # when the node left it, if it was not asked
 
 
-def _finite(number: str) -> float:
-    """Python reads and writes NaN and Infinity, which would spoil our JSON for other programs."""
-    if not math.isfinite(value := float(number)):
-        raise ValueError(number)
-    return value
-
-
 def understand(node: str, capture: Capture, read: Callable[[Json], T]) -> Answer[T]:
     _, started, printed = capture.output.partition(MARK)
     reply, lines = Reply(), list[bytes]()
     for _, message in messages_in(filter(bytes.strip, capture.errors.split(b"\n")), lines.append):
         reply.add(message)
     # With no failure of ours, the last line is ssh's, the shell's or Python's.
-    cause = reply.failure.message if reply.failure else b"".join(lines[-1:]).decode(errors="replace").strip()
-    cause = shorten(
-        f"{cause}; hint: {reply.failure.hint}" if reply.failure and reply.failure.hint else cause, 1000
-    )
+    failure = reply.failure or Failure(b"".join(lines[-1:]).decode(errors="replace").strip())
+    cause = shorten(f"{failure.message}; hint: {failure.hint}" if failure.hint else failure.message, 1000)
     if capture.cut_short:
         return Answer(node, error=capture.cut_short)
     if capture.status == SSH_FAILED or not started:
@@ -62,7 +51,7 @@ def understand(node: str, capture: Capture, read: Callable[[Json], T]) -> Answer
     if not printed.strip():
         return Answer(node, capture.status, cause or f"it printed nothing, and exited {capture.status}")
     try:
-        found = json.loads(printed.decode(errors="replace"), parse_float=_finite, parse_constant=_finite)
+        found = json.loads(printed.decode(errors="replace"), parse_float=finite, parse_constant=finite)
         if found["format"] == FORMAT:
             return Answer(node, capture.status, content=read(found), reply=reply)
         error = "its answer has a format that this version does not know; upgrade this host"
@@ -75,18 +64,18 @@ def from_report(node: str, text: str | Failure, read: Callable[[Json], T]) -> An
     if isinstance(text, Failure):
         return Answer(node, error=text.message)
     try:
-        found = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        found = json.loads(text, parse_float=finite, parse_constant=finite)
         if found["format"] != reports.FORMAT:
             return Answer(node, error=reported.NEWER)
-        return Answer(node, content=read(found), reported=float(found["time"]))
+        return Answer(node, content=read(found), reported=finite(found["time"]))
     except MALFORMED:
         return Answer(node, error=reported.DAMAGED)
 
 
 def ages(answers: Iterable[Answer[Any]]) -> Iterator[tuple[str, str]]:
     """How old the reports are, with the nodes; the oldest last."""
-    found = nodes_by_fact({each.node: [reported.age(each.reported)] for each in answers if each.reported})
-    return ((band[1], counted(found[band])) for band in sorted(found))
+    times = {each.node: each.reported for each in answers if each.reported}
+    return ((age, counted(nodes)) for age, nodes in reported.ages(times).items())
 
 
 def contents(answers: Iterable[Answer[T]]) -> dict[str, T]:

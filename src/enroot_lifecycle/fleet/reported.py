@@ -1,8 +1,9 @@
 """Reads what the nodes' sweeps have left in paths.reports."""
 
 import json
+import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from enroot_lifecycle.errors import Failure, TimedOut
@@ -14,6 +15,8 @@ SECONDS = 60
 NONE = "it has left you no report"
 NEWER = "its report has a format that this version does not know; upgrade this host"
 DAMAGED = "its report cannot be read; its next sweep replaces it"
+# What reading raises when a key is missing, or holds something unexpected.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError)
 AGES = (
     (300, "under 5m old"),
     (1200, "5m to 20m old"),
@@ -25,10 +28,19 @@ AGES = (
 )
 
 
-def age(moment: float) -> tuple[int, str]:
-    """A rank and a band, since no two nodes' reports are equally old."""
-    seconds = time.time() - moment
-    return next((rank, words) for rank, (limit, words) in enumerate(AGES) if seconds < limit)
+def finite(number: str) -> float:
+    """Python reads and writes NaN and Infinity, which would spoil our JSON for other programs."""
+    if not math.isfinite(value := float(number)):
+        raise ValueError(number)
+    return value
+
+
+def ages(times: Mapping[str, float]) -> dict[str, list[str]]:
+    """The nodes by the age of their reports, the oldest last. In bands, since no two are equally old."""
+    found: dict[str, list[str]] = {words: [] for _, words in AGES}
+    for node, moment in times.items():
+        found[next(words for limit, words in AGES if time.time() - moment < limit)].append(node)
+    return {words: nodes for words, nodes in found.items() if nodes}
 
 
 def texts(
@@ -78,9 +90,8 @@ def logs(
             head, *events = json.loads(text)
             if head["format"] != reports.FORMAT:
                 return NEWER
-            age(moment := float(head["time"]))
-            return {"format": 1, "time": moment, "events": events}
-        except (ValueError, LookupError, TypeError, RecursionError, StopIteration):
+            return {"format": 1, "time": finite(head["time"]), "events": events}
+        except MALFORMED:
             return DAMAGED
 
     return {

@@ -71,10 +71,8 @@ def read(found: Json) -> NodeStatus:
 
 
 def _container(item: Json) -> Container:
-    size, is_a_jobs = (
-        item["bytes"] and _size(item["bytes"]),
-        item["scope"] == "job" and bool(item["waits_for"]),
-    )
+    size = item["bytes"] and _size(item["bytes"])
+    is_a_jobs = item["scope"] == "job" and bool(item["waits_for"])
     return Container(
         *words.goes(item), str(item["owner"]), str(item["name"]), size, str(item["reason"]), is_a_jobs
     )
@@ -138,10 +136,8 @@ def containers(seen: Mapping[str, NodeStatus]) -> list[list[str]]:
         alike[each.goes, each.owner, each.name].append((each, node))
     table = [["GOES", "OWNER", "CONTAINER", "NODES", "SIZE", "AS OF", "WHY"]]
     for key, copies in list(alike.items())[:limit]:
-        nodes, sizes = (
-            [node for _, node in copies],
-            [each.size for each, _ in copies if each.size is not None],
-        )
+        nodes = [node for _, node in copies]
+        sizes = [each.size for each, _ in copies if each.size is not None]
         oldest = min(filter(None, (seen[node].reported for node in nodes)), default=None)
         size, age = text.size(max(sizes)) if sizes else "-", words.ago(oldest) if oldest else "now"
         table.append([*key, counted(nodes), size, age, copies[0][0].reason])
