@@ -11,12 +11,13 @@ import fcntl
 import os
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.files import Descriptor
+from enroot_lifecycle.linux.files import Descriptor, read_text
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 
 TOP = "/sys/fs/cgroup"
@@ -83,7 +84,7 @@ class Cgroups:
     def killed_for_memory(self) -> bool:
         if "memory" not in self.limited:
             return False
-        lines = _read(f"{self.limited['memory']}/memory.{'events' if self._v2 else 'oom_control'}")
+        lines = read_text(f"{self.limited['memory']}/memory.{'events' if self._v2 else 'oom_control'}")
         return any(line.startswith("oom_kill ") and line != "oom_kill 0" for line in lines.splitlines())
 
     def remove(self) -> None:
@@ -106,7 +107,7 @@ def take_delegated_subtree() -> None:
 def stop_scope() -> None:
     """It then goes with the last work in it."""
     with suppress(OSError):
-        for pid in _read(f"{_scope()}/{MAIN}/cgroup.procs").split():
+        for pid in read_text(f"{_scope()}/{MAIN}/cgroup.procs").split():
             # One that is outside our PID namespace is listed as 0.
             if int(pid):
                 os.kill(int(pid), signal.SIGTERM)
@@ -118,7 +119,7 @@ def _is_v2() -> bool:
 
 def _own(controller: str) -> str:
     """This process's group. The controller of v2 is the empty one."""
-    for line in _read("/proc/self/cgroup").splitlines():
+    for line in read_text("/proc/self/cgroup").splitlines():
         _, controllers, own = line.split(":", 2)
         if controller in controllers.split(","):
             return os.path.normpath(f"{TOP}/{controllers}{own}")
@@ -164,14 +165,14 @@ def _nearest_parent() -> str | None:
 def _can_have_limited_groups(group: str) -> bool:
     """One with processes would take +cpu, and then be useless to all as the root of a threaded subtree."""
     is_real_root = not os.path.exists(f"{group}/cgroup.type")
-    return is_real_root or not _read(f"{group}/cgroup.procs")
+    return is_real_root or not read_text(f"{group}/cgroup.procs")
 
 
 def _with_controller(subtree: str | None, controller: str) -> str:
     """Each by itself, since the kernel refuses a whole list for one that it lacks."""
     if subtree is None:
         raise FileNotFoundError(controller)
-    if controller not in _read(f"{subtree}/cgroup.subtree_control").split():
+    if controller not in read_text(f"{subtree}/cgroup.subtree_control").split():
         write(f"{subtree}/cgroup.subtree_control", f"+{controller}")
     return subtree
 
@@ -186,36 +187,25 @@ def write(path: str, value: int | str) -> bool:
     return True
 
 
-def _read(path: str) -> str:
-    with open(path, "rb") as file:
-        return os.fsdecode(file.read())
-
-
-def _lock(group: str) -> int:
+@contextmanager
+def _locked(group: str) -> Iterator[int]:
     """The lock tells a group that is still empty from one whose maker was killed."""
-    lock = os.open(group, os.O_RDONLY | NO_FOLLOW)
-    try:
+    with Descriptor(group, os.O_RDONLY | NO_FOLLOW) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.stat(group)
-    except OSError:
-        os.close(lock)
-        raise
-    return lock
+        yield lock
 
 
 def _make(parent: str) -> tuple[str, int]:
     while True:
         # Closed to users, who could otherwise hold the lock.
         os.mkdir(group := f"{parent}/{PREFIX}{os.urandom(6).hex()}", 0o700)
-        try:
-            return group, _lock(group)
-        except (FileNotFoundError, BlockingIOError):
-            # Another run took it for abandoned.
-            continue
+        # Another run may take it for abandoned before it is locked.
+        with suppress(FileNotFoundError, BlockingIOError), _locked(group) as lock:
+            os.stat(group)
+            return group, os.dup(lock)
 
 
 def _remove_abandoned(parent: str) -> None:
     for group in (f"{parent}/{name}" for name in os.listdir(parent) if name.startswith(PREFIX)):
-        with suppress(OSError), Descriptor(group, os.O_RDONLY | NO_FOLLOW) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError), _locked(group):
             os.rmdir(group)

@@ -6,6 +6,7 @@ A user can make any program with their uid do anything, so the kernel enforces a
 from __future__ import annotations
 
 import os
+import resource
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -139,7 +140,10 @@ def _limit(limits: Limits, controllers: set[str]) -> list[str]:
         first = int.from_bytes(os.urandom(2), "little")
         os.sched_setaffinity(0, {allowed[(first + n) % len(allowed)] for n in range(limits.cpus)})
     if "memory" not in controllers:
-        syscalls.limit_data(limits.memory)
+        # A lower cap stays.
+        caps = resource.getrlimit(resource.RLIMIT_DATA)
+        soft, hard = (cap if 0 <= cap < limits.memory else limits.memory for cap in caps)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
     # RLIMIT_NPROC cannot stand in for the third: it also counts the threads of the user's jobs.
     return [f"{name} cgroup" for name in ("cpu", "memory", "pids") if name not in controllers]
 

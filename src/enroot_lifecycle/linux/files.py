@@ -91,6 +91,12 @@ def write_json(path: str, content: dict[str, Any], reader: int | None = None) ->
     write(path, to_json(content).encode(), reader=reader)
 
 
+def read_text(path: str) -> str:
+    """In the encoding of paths, which takes any bytes."""
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
+
+
 def read_json(path: str) -> dict[str, Any]:
     """Empty if the file is missing or damaged."""
     try:

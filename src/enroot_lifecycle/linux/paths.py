@@ -7,6 +7,7 @@ import os
 import stat
 
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.linux.files import Descriptor
 from enroot_lifecycle.linux.mounts import MountTable
 
 TYPE_CHECKING = False
@@ -74,9 +75,8 @@ class Cursor:
         os.close(self.fd)
 
     def _restart(self) -> None:
-        # guarded: no user can have replaced this directory, or anything of root's in it.
-        # sealed: besides, no user can write to it or to any directory above it.
-        self.guarded = self.sealed = True
+        # No user can have replaced this directory, or anything of root's in it.
+        self.guarded = True
         self._move(os.open("/", os.O_PATH | NO_FOLLOW), "/")
 
     def _move(self, fd: int, path: str) -> None:
@@ -85,7 +85,6 @@ class Cursor:
         self.fd, self.path, self.status = fd, path, os.fstat(fd)
         sticky = is_ours(self.status) and bool(self.status.st_mode & stat.S_ISVTX)
         self.guarded = self.guarded and (is_sealed(self.status) or sticky)
-        self.sealed = self.sealed and is_sealed(self.status)
 
     def below(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.path, name))
@@ -156,11 +155,8 @@ class Cursor:
         return new
 
     def names(self) -> list[str]:
-        fd = self.reopen()
-        try:
-            return list_names(fd, self.path)
-        finally:
-            os.close(fd)
+        with Descriptor(".", os.O_RDONLY | NO_FOLLOW, self.fd) as directory:
+            return list_names(directory, self.path)
 
     def reopen(self) -> int:
         """A descriptor that can be read, which the caller closes."""

@@ -14,7 +14,7 @@ from contextlib import suppress
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.linux import programs, staging
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.files import STAGING, TRASH
+from enroot_lifecycle.linux.files import STAGING, TRASH, Descriptor
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 
@@ -26,7 +26,8 @@ def regain(directory: int) -> None:
     """A user who takes the rights off their own directory does not thereby keep its contents."""
     status = os.fstat(directory)
     if status.st_uid == os.geteuid() and status.st_mode & 0o700 != 0o700:
-        os.fchmod(directory, status.st_mode & 0o7777 | 0o700)
+        # fchmod refuses a descriptor that is only a path.
+        os.chmod(f"/proc/self/fd/{directory}", status.st_mode & 0o7777 | 0o700)
 
 
 def discard(name: str, inode: int, deadline: Deadline) -> None:
@@ -143,18 +144,8 @@ def _unlock_directories(top: str, deadline: Deadline) -> None:
 
 
 def _open_unlocked(name: str, parent: int, device: int) -> int | None:
-    handle = None
-    try:
-        handle = os.open(name, os.O_PATH | NO_FOLLOW, dir_fd=parent)
-        status = os.fstat(handle)
-        if status.st_dev != device:
-            return None
-        if status.st_uid == os.geteuid() and status.st_mode & 0o700 != 0o700:
-            # The name may be a link by now, and fchmod refuses a descriptor that is only a path.
-            os.chmod(f"/proc/self/fd/{handle}", status.st_mode & 0o7777 | 0o700)
-        return os.open(".", os.O_RDONLY, dir_fd=handle)
-    except OSError:
-        return None
-    finally:
-        if handle is not None:
-            os.close(handle)
+    with suppress(OSError), Descriptor(name, os.O_PATH | NO_FOLLOW, parent) as handle:
+        if os.fstat(handle).st_dev == device:
+            regain(handle)
+            return os.open(".", os.O_RDONLY, dir_fd=handle)
+    return None

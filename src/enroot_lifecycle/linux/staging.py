@@ -6,8 +6,9 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
-from enroot_lifecycle.errors import Failure, TimedOut
+from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.locks import wait_for
 from enroot_lifecycle.linux.paths import NO_FOLLOW
@@ -29,7 +30,7 @@ def held(path: str, deadline: Deadline, what: str = "its maker", make: bool = Tr
         try:
             if os.fstat(lock).st_uid != os.getuid():
                 raise Failure(f"{path} belongs to another user", "choose another name")
-            _lock(lock, fcntl.LOCK_EX, deadline, what)
+            wait_for(partial(fcntl.flock, lock, fcntl.LOCK_EX | fcntl.LOCK_NB), deadline, what)
             # Whoever held it may have removed it meanwhile.
             if _is_at(lock, path):
                 yield
@@ -40,14 +41,10 @@ def held(path: str, deadline: Deadline, what: str = "its maker", make: bool = Tr
 
 def is_held(directory: int) -> bool:
     try:
-        _lock(directory, fcntl.LOCK_SH, Deadline(0), "its maker")
-    except TimedOut:
+        fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
         return True
     return False
-
-
-def _lock(directory: int, kind: int, deadline: Deadline, what: str) -> None:
-    wait_for(lambda: fcntl.flock(directory, kind | fcntl.LOCK_NB), deadline, what)
 
 
 def _is_at(directory: int, path: str) -> bool:

@@ -15,7 +15,6 @@ PR_SET_PDEATHSIG, PR_GET_PDEATHSIG = 1, 2
 PR_SET_DUMPABLE = 4
 CAPABILITIES_V3 = 0x20080522
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
-RLIMIT_DATA = 2
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
 MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
 MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 1, 2, 8
@@ -78,13 +77,6 @@ def unshare(namespaces: int) -> None:
 
 def join_namespace(fd: int) -> None:
     _call("setns", fd, 0)
-
-
-def limit_data(size: int) -> None:
-    """Cap the private memory of this process and of each that it starts. A lower cap stays."""
-    limits = (ctypes.c_uint64 * 2)()
-    _call("getrlimit", RLIMIT_DATA, ctypes.addressof(limits))
-    _call("setrlimit", RLIMIT_DATA, bytes((ctypes.c_uint64 * 2)(*(min(size, limit) for limit in limits))))
 
 
 def mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:

@@ -147,6 +147,7 @@ class Enroot:
                 phases = re.findall(r"\[INFO\] (.*)", os.fsdecode(complaints))
                 on_tick(redact(phases[-1]).rstrip(".") if phases else "Starting")
 
+        environment = {**self.environment, **more, "LC_ALL": "C"}
         try:
             ran = programs.run(
                 # timeout passes a SIGTERM on to all of enroot's children.
@@ -155,14 +156,14 @@ class Enroot:
                 on_tick=tick,
                 tick=TICK_SECONDS,
                 pass_fds=pass_fds,
-                environment={**self.environment, **more, "LC_ALL": "C"},
+                environment=environment,
                 check=False,
                 stop=signal.SIGTERM,
             )
         except TimedOut:
             raise TimedOut(f"enroot {arguments[0]} timed out", "fetch it ahead of time with `pull`") from None
         if ran.status:
-            raise _fault(arguments, ran.status, ran.complaints, {**self.environment, **more})
+            raise _fault(arguments, ran.status, ran.complaints, environment)
         return ran.output
 
 

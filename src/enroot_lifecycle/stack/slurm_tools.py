@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import signal
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
@@ -67,11 +67,6 @@ def allocations_in(table: str, job: int) -> list[Allocation]:
     return sorted((each for each in found if job in (each.job, each.leader)), key=lambda each: each.job)
 
 
-def _unknown(job: object, sacct: programs.Ran, hint: str) -> Failure:
-    cause = f"; sacct says: {sacct.last_words}" if sacct.status else ""
-    return Failure(f"Slurm knows no job {job}{cause}", hint)
-
-
 class SlurmTools:
     def __init__(self, bin_dir: str, conf: str, environment: Mapping[str, str]) -> None:
         self.bin_dir, self.conf = bin_dir, environment.get("SLURM_CONF") or conf
@@ -111,35 +106,33 @@ class SlurmTools:
             raise Failure(f"{command[0]} failed: {ran.last_words}", HINT)
         return ran.output
 
-    def find(self, job: int) -> list[Allocation]:
-        """From the controller, or from the accounting once the controller has forgotten the job."""
-        columns = "%A|%i|%U|%G|%T|%N|%P|%a|%q|%r"
-        ran = self.run(["squeue", "-h", "-a", "--local", "--states=all", f"--jobs={job}", "-o", columns])
+    def _tables(self, job: object, squeue: Sequence[str], sacct_columns: str, hint: str) -> Iterator[str]:
+        """The controller's, and then that of the accounting, in case the controller has forgotten the job.
+
+        Raises Failure when there is no further one to try.
+        """
+        ran = self.run(["squeue", "-h", "-a", "--local", *squeue])
         if ran.status and "Invalid job id" not in ran.complaints:
             raise Failure(f"squeue failed: {ran.last_words}", HINT)
-        if found := allocations_in(ran.output, job):
-            return found
+        yield ran.output
+        ran = self.run(["sacct", "-n", "-P", "-X", f"--jobs={job}", "-o", sacct_columns])
+        if not ran.status:
+            yield ran.output
+        cause = f"; sacct says: {ran.last_words}" if ran.status else ""
+        raise Failure(f"Slurm knows no job {job}{cause}", f"check the id; if the job is old, {hint}")
+
+    def find(self, job: int) -> list[Allocation]:
+        squeue = ["--states=all", f"--jobs={job}", "-o", "%A|%i|%U|%G|%T|%N|%P|%a|%q|%r"]
         columns = "JobIDRaw,JobID,UID,GID,State,NodeList,Partition,Account,QOS,Reason"
-        ran = self.run(["sacct", "-n", "-P", "-X", f"--jobs={job}", "-o", columns])
-        if not ran.status and (found := allocations_in(ran.output, job)):
-            return found
-        raise _unknown(job, ran, "check the id; if the job is old, run this command on a node that it used")
+        tables = self._tables(job, squeue, columns, "run this command on a node that it used")
+        return next(found for table in tables if (found := allocations_in(table, job)))
 
     def own_id(self, shown: ShownId) -> int:
         """Of a task or a component: the id by which its hooks know it."""
-        for command in (
-            ["squeue", "-h", "-a", "--local", "--array", "--states=all", f"--jobs={shown}", "-o", "%A|%i"],
-            ["sacct", "-n", "-P", "-X", f"--jobs={shown}", "-o", "JobIDRaw,JobID"],
-        ):
-            ran = self.run(command)
-            if ran.status and command[0] == "squeue" and "Invalid job id" not in ran.complaints:
-                raise Failure(f"squeue failed: {ran.last_words}", HINT)
-            for own, _, name in (line.partition("|") for line in ran.output.split()):
-                if name == str(shown) and is_number(own):
-                    return int(own)
-        raise _unknown(
-            shown, ran, "check the id; if the job is old, give the number that was its $SLURM_JOB_ID"
-        )
+        squeue = ["--array", "--states=all", f"--jobs={shown}", "-o", "%A|%i"]
+        tables = self._tables(shown, squeue, "JobIDRaw,JobID", "give the number that was its $SLURM_JOB_ID")
+        rows = (line.partition("|") for table in tables for line in table.split())
+        return next(int(own) for own, _, name in rows if name == str(shown) and is_number(own))
 
     def is_a_node(self) -> bool:
         """Whether slurm.conf has this host as a compute node."""

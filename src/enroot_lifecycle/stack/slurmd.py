@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from enroot_lifecycle.linux.files import read_text
 from enroot_lifecycle.value import Value
 
 # Only a wrapper that can wait for the service holds this.
@@ -27,11 +28,11 @@ def running() -> list[Slurmd]:
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
             # Anybody can give a process this name, but only root's counts.
-            is_slurmd = _read(f"/proc/{pid}/comm").strip() == b"slurmd"
-            if not (is_slurmd and b"\nUid:\t0\t" in _read(f"/proc/{pid}/status")):
+            is_slurmd = read_text(f"/proc/{pid}/comm").strip() == "slurmd"
+            if not (is_slurmd and "\nUid:\t0\t" in read_text(f"/proc/{pid}/status")):
                 continue
-            variables = os.fsdecode(_read(f"/proc/{pid}/environ")).split("\0")
-            called, *arguments = os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")
+            variables = read_text(f"/proc/{pid}/environ").split("\0")
+            called, *arguments = read_text(f"/proc/{pid}/cmdline").split("\0")
             # The path that it was called by outlasts an upgrade, where a link names the current release.
             program = called if called.startswith("/") else os.readlink(f"/proc/{pid}/exe")
             environment = dict(each.partition("=")[::2] for each in variables)
@@ -71,8 +72,3 @@ def enroots(path: str) -> list[str]:
 
 def _leads_to_wrapper(path: str) -> bool:
     return any(map(is_wrapper, enroots(path)[:1]))
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
