@@ -283,8 +283,7 @@ def _job_in(name: str) -> int | None:
 
 def _look_inside(cursor: Cursor, item: Item) -> Item:
     reading = os.O_RDONLY if item.kind in ("staging", "pulled") else os.O_PATH
-    inside = os.open(item.name, reading | NO_FOLLOW, dir_fd=cursor.fd)
-    try:
+    with files.Descriptor(item.name, reading | NO_FOLLOW, cursor.fd) as inside, suppress(FileNotFoundError):
         if item.kind == "staging":
             from enroot_lifecycle.linux import staging
 
@@ -295,10 +294,7 @@ def _look_inside(cursor: Cursor, item: Item) -> Item:
         if job and os.access(ENSURED + item.name, os.F_OK, dir_fd=inside, follow_symlinks=False):
             item = item.replace(ensured=job)
         return _with_times(item, inside)
-    except FileNotFoundError:
-        return item
-    finally:
-        os.close(inside)
+    return item
 
 
 def _with_times(item: Item, container: int) -> Item:

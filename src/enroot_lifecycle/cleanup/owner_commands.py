@@ -110,9 +110,9 @@ class OwnerCommands:
             below = [d for d in overlays if d.item.target == item.target] if self.as_root else []
             act.carry_out(observer, self.account, inventory, [decision, *below], self.deadline)
         if item.path in node.failures:
-            self._note(item, "refused", node.failures[item.path])
+            self._note(item.directory, "refused", item.name, node.failures[item.path])
             raise Failure(f"cannot remove {item.name}: {node.failures[item.path]}")
-        self._note(item, "removed", decision.reason)
+        self._note(item.directory, "removed", item.name, decision.reason)
         on_gone(item.name)
         deadline = Deadline(node.settings.sweep.timeout)
         if self.as_root:
@@ -125,9 +125,9 @@ class OwnerCommands:
             raise Failure(f"cannot delete {path}: {reason}", "the next sweep tries again")
 
     def _refuse(self, decision: Decision) -> None:
-        item, reason = decision.item, decision.reason
-        self.node.journal.log(item.uid, decision.job, "refused", f"the removal of {item.name}", reason)
-        self._note(item.replace(name=f"the removal of {item.name}"), "refused", reason)
+        item, what = decision.item, f"the removal of {decision.item.name}"
+        self.node.journal.log(item.uid, decision.job, "refused", what, decision.reason)
+        self._note(item.directory, "refused", what, decision.reason)
         protected = is_kept_by_name(item.name, self.node.settings)
         hint = "the site protects it; ask the admin" if protected else "try again once nothing needs it"
         raise Failure(f"cannot remove {item.name}: {decision.reason}", hint)
@@ -135,12 +135,11 @@ class OwnerCommands:
     def log_refused_keep(self, name: str, why: Failure) -> None:
         what = f"the request to keep {shorten(name, 300)}"
         self.node.journal.fail(self.account.uid, None, "refused", what, why, about="keep")
-        if not self.as_root:
-            fallbacks.append(self.owner.data[0], fallbacks.NO_JOB, "refused", what, why.message)
+        self._note(self.owner.data[0], "refused", what, why.message)
 
-    def _note(self, item: Item, action: str, reason: str) -> None:
+    def _note(self, directory: str, action: str, what: str, reason: str) -> None:
         if not self.as_root:
-            fallbacks.append(item.directory, fallbacks.NO_JOB, action, item.name, reason)
+            fallbacks.append(directory, fallbacks.NO_JOB, action, what, reason)
 
     def _judge(self, inventory: Inventory, item: Item) -> tuple[Decision, list[Decision]]:
         step = self.node.state.note("clock").get("step", 0)

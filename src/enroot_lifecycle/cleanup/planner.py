@@ -100,6 +100,10 @@ class NodePlanner:
             mount = self.observer.mounts.covering(cursor.path)
             self.disks[cursor.status.st_dev] = Disk(mount.point, mount.kind, space_at(cursor.fd))
 
+    def warnings(self) -> list[str]:
+        """What could not be looked at."""
+        return [*self.observer.passed_over, *(each for held in self.inventories for each in held.problems)]
+
     def recorded_jobs(self) -> dict[int, int | None]:
         """Who is alive if the records of this boot are right."""
         records = (record for held in self.inventories for record in held.records)

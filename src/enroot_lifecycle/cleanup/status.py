@@ -37,28 +37,21 @@ class Status:
 
     def of_user(self, uid: int) -> "Status":
         """The warnings may name other users' files."""
-        entries, enforced = (
-            [e for e in each or () if e.decision.item.uid == uid] for each in (self.entries, self.enforced)
-        )
-        return replace(
-            self, entries=entries, warnings=[], enforced=None if self.enforced is None else enforced
-        )
 
-    def held_on(self, device: int) -> int:
-        return sum(entry.size or 0 for entry in self.entries if entry.device == device)
+        def theirs(entries: list[Entry]) -> list[Entry]:
+            return [entry for entry in entries if entry.decision.item.uid == uid]
 
-    @property
-    def held_in_ram(self) -> int:
-        return sum(self.held_on(device) for device, disk in self.disks.items() if disk.in_ram)
+        enforced = self.enforced and theirs(self.enforced)
+        return replace(self, entries=theirs(self.entries), warnings=[], enforced=enforced)
 
 
-def places_of(node: Node, account: Account) -> Owner:
+def _places_of(node: Node, account: Account) -> Owner:
     (data, _), *others = [(account.expand(template), role) for role, template in templates_with_roles(node)]
     return Owner(account=account, data=[data], others=others)
 
 
 def read_status(node: Node) -> Status:
-    only = None if os.geteuid() == 0 else places_of(node, current_account())
+    only = None if os.geteuid() == 0 else _places_of(node, current_account())
     planner = NodePlanner(node, Deadline(node.settings.sweep.timeout), only)
     jobs, enforced = planner.recorded_jobs(), None
     if node.settings.cleanup.mode == "observe":
@@ -66,24 +59,14 @@ def read_status(node: Node) -> Status:
     decisions = planner.plan(jobs).decisions
     if not in_home(node.settings.paths.data):
         planner.add_disk(fixed_part(node.settings.paths.data))
-    problems = [problem for held in planner.inventories for problem in held.problems]
-    warnings = [*planner.observer.passed_over, *problems]
-    short = [
-        device
-        for device, disk in planner.disks.items()
-        if _is_short_of_inodes(disk.space, node.settings.cleanup)
-    ]
-    return Status(measured(planner, decisions, short), planner.disks, warnings, enforced, short)
+    rules = node.settings.cleanup
+    short = [device for device, disk in planner.disks.items() if _is_short_of_inodes(disk.space, rules)]
+    return Status(measured(planner, decisions, short), planner.disks, planner.warnings(), enforced, short)
 
 
 def _is_short_of_inodes(space: Space, rules: Cleanup) -> bool:
-    return space.used_inodes / (space.inode_capacity or 1) > max(
-        rules.low_watermark, space.used / (space.capacity or 1)
-    )
-
-
-def bytes_in(entries: Sequence[Entry]) -> int:
-    return sum(entry.size or 0 for entry in entries)
+    of_inodes, of_space = space.used_inodes / (space.inode_capacity or 1), space.used / (space.capacity or 1)
+    return of_inodes > max(rules.low_watermark, of_space)
 
 
 def measured(

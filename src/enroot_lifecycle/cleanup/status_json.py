@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from enroot_lifecycle.cleanup.planner import Disk
-from enroot_lifecycle.cleanup.status import Entry, Status, bytes_in
+from enroot_lifecycle.cleanup.status import Entry, Status
 from enroot_lifecycle.policy.facts import Decision, Item
 from enroot_lifecycle.state.node import Node, is_disabled
 
@@ -13,10 +13,11 @@ Json = dict[str, Any]
 
 
 def as_json(node: Node, found: Status) -> Json:
+    filesystems = [_filesystem(node, found, device, disk) for device, disk in found.disks.items()]
     return {
         "items": list(map(_item, found.entries)),
-        "filesystems": [_filesystem(node, found, device, disk) for device, disk in found.disks.items()],
-        "ram_bytes": found.held_in_ram,
+        "filesystems": filesystems,
+        "ram_bytes": sum(each["held_bytes"] for each in filesystems if each["ram"]),
         "last_good_sweep": node.state.note("sweep").get("good"),
         "disabled": is_disabled(),
         "warnings": found.warnings,
@@ -66,7 +67,7 @@ def forecast_json(enforced: list[Entry] | None) -> Json | None:
     if enforced is None:
         return None
     removed = [describe(entry.decision) | {"bytes": entry.size} for entry in enforced]
-    return {"count": len(enforced), "bytes": bytes_in(enforced), "removed": removed}
+    return {"count": len(enforced), "bytes": sum(entry.size or 0 for entry in enforced), "removed": removed}
 
 
 def _filesystem(node: Node, found: Status, device: int, disk: Disk) -> Json:
@@ -77,7 +78,7 @@ def _filesystem(node: Node, found: Status, device: int, disk: Disk) -> Json:
         "mount": disk.point,
         "type": disk.kind,
         "ram": disk.in_ram,
-        "held_bytes": found.held_on(device),
+        "held_bytes": sum(entry.size or 0 for entry in here),
         "used_bytes": space.used,
         "free_bytes": space.free,
         "used_inodes": space.used_inodes,

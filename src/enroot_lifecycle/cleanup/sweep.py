@@ -132,14 +132,12 @@ class _Sweep:
     def run(self) -> Report:
         report, planner = self.report, self.planner
         planned = self._plan()
-        problems = (problem for held in planner.inventories for problem in held.problems)
-        report.warnings = [*planner.observer.passed_over, *problems]
+        report.warnings = planner.warnings()
         report.kept = [decision for decision in planned.decisions if not decision.remove]
         report.shortfalls = planned.shortfalls
         state_files = planner.observer.state_files() if planner.whole else ()
-        debris = [
-            d for i in state_files if (d := judge_debris(i, self.node.settings, planned.situation)).remove
-        ]
+        judged = (judge_debris(item, self.node.settings, planned.situation) for item in state_files)
+        debris = [decision for decision in judged if decision.remove]
         if report.dry_run:
             spent = [record for plan in planned.plans.values() for record in plan.spent]
             report.removed = [*(d for d in planned.decisions if d.remove), *map(self._about, spent), *debris]
@@ -161,18 +159,13 @@ class _Sweep:
         """Slurm is asked only if its having no job here would let something go."""
         planner, settings = self.planner, self.node.settings
         unasked = planner.plan({})
-        in_doubt = (
-            _hangs_on_slurm(unasked)
-            or any(plan.dead for plan in unasked.plans.values())
-            or (
-                settings.cleanup.named == "last-job"
-                and any(
-                    d.scope == "named" and max(d.item.changed, d.item.last_use) >= planner.situation.confirmed
-                    for d in unasked.decisions
-                )
-            )
+        has_dead_jobs = any(plan.dead for plan in unasked.plans.values())
+        # An epilog may remove these only once a sweep has confirmed that every job has a record.
+        has_unconfirmed = settings.cleanup.named == "last-job" and any(
+            d.scope == "named" and max(d.item.changed, d.item.last_use) >= planner.situation.confirmed
+            for d in unasked.decisions
         )
-        if not in_doubt:
+        if not (_hangs_on_slurm(unasked) or has_dead_jobs or has_unconfirmed):
             return unasked
         self.report.asked_slurm = True
         try:
@@ -191,12 +184,8 @@ class _Sweep:
     def _about(self, record: Record) -> Decision:
         directory = self.node.state.user_directory(record.uid)
         item = Item(kind="record", uid=record.uid, directory=directory, name=record.run.name)
-        return Decision(
-            item=item,
-            remove=True,
-            reason="its job has ended, and nothing of that job is left",
-            job=record.run.job,
-        )
+        reason = "its job has ended, and nothing of that job is left"
+        return Decision(item=item, remove=True, reason=reason, job=record.run.job)
 
     def _act(self, planned: NodePlan) -> None:
         node, report = self.node, self.report

@@ -105,11 +105,9 @@ class _Prolog:
                     report([explain(error).message, explain(error).hint])
 
         def done(complaint: list[str] | None) -> None:
-            key = waiting.pop(0)
+            what = f"the {waiting.pop(0)} directory"
             if complaint:
-                self.journal.fail(
-                    self.job.uid, self.job.id, "failed", f"the {key} directory", Failure(*complaint)
-                )
+                self.journal.fail(self.job.uid, self.job.id, "failed", what, Failure(*complaint))
 
         while waiting:
             deadline = self.deadline.within(min(STEP_SECONDS, self.deadline.left() / 2))

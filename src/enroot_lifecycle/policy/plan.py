@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 UNPACKING = "it is being unpacked"
+BY_HAND = "made by hand with enroot, so it is left alone"
+LEFT_BY = {
+    "trash": "left by a removal that did not finish",
+    "staging": "left by an unpacking that was stopped",
+}
 
 
 class Plan(Value):
@@ -140,7 +145,7 @@ class _Planner:
     # Things
 
     def _decide(self, item: Item) -> Decision:
-        ours = item.kind in ("trash", "staging")
+        ours = item.kind in LEFT_BY
         if item.kind == "container":
             decision, ours = self._container(item)
             if item.path == self.situation.unwanted:
@@ -157,15 +162,8 @@ class _Planner:
             decision, ours = self._layer(item), item.kind == "pulled"
         elif item.busy == UNPACKING:
             decision = Decision(item=item, remove=False, reason="an image is being unpacked into it")
-        elif ours:
-            left_by = (
-                "a removal that did not finish" if item.kind == "trash" else "an unpacking that was stopped"
-            )
-            decision = Decision(item=item, remove=True, reason=f"left by {left_by}")
         else:
-            decision = Decision(
-                item=item, remove=False, reason="made by hand with enroot, so it is left alone"
-            )
+            decision = Decision(item=item, remove=ours, reason=LEFT_BY.get(item.kind, BY_HAND))
         return self._guard(decision, ours)
 
     def _container(self, item: Item) -> tuple[Decision, bool]:
@@ -232,7 +230,7 @@ class _Planner:
         if item.uid == self.situation.deleted_owner:
             return kept.replace(remove=True, reason="its owner's account is gone")
         if self.rules.named == "idle":
-            return self._by_age(kept, self.rules.idle_after)
+            return by_age(kept, self.rules.idle_after, self.situation)
         if self.settings.paths.reports and not self.sweeping:
             return kept.replace(
                 held=True, reason="only a sweep can tell whether its owner has asked to keep it"
@@ -298,7 +296,7 @@ class _Planner:
             return kept
         if item.kind == "pulled" and self.live:
             return self._while_at_work(kept)
-        return self._by_age(kept, self.rules.layers_idle_after)
+        return by_age(kept, self.rules.layers_idle_after, self.situation)
 
     def _overlay(self, item: Item, links: Sequence[Decision]) -> Decision:
         """It lives while its name or its owner does."""
@@ -318,18 +316,12 @@ class _Planner:
             return kept.replace(reason="the directory that held its container cannot be looked at")
         return kept.replace(remove=True, reason="its container is gone")
 
-    def _by_age(self, kept: Decision, limit: int) -> Decision:
-        return by_age(kept, limit, self.situation)
-
     def _guard(self, decision: Decision, ours: bool = True) -> Decision:
         item, situation = decision.item, self.situation
         if item.uid in situation.unknown_owners and item.kind != "other":
             hint = f"uid {item.uid} cannot be looked up; if the account is gone, run `sweep --uid {item.uid}`"
-            return (
-                decision.keep(hint).replace(held=True, due=None)
-                if not decision.job or decision.remove
-                else decision
-            )
+            stays_for_its_job = decision.job and not decision.remove
+            return decision if stays_for_its_job else decision.keep(hint).replace(held=True, due=None)
         if item.kind == "overlay" and not item.run and self.inventory.problems and not item.busy:
             decision = decision.replace(item=item.replace(busy="its container could not be looked at"))
         return guard(decision, self.settings, situation, ours)
@@ -382,12 +374,9 @@ def debris(item: Item, settings: Settings, situation: Situation) -> Decision:
     """For a half-written file in the state directory, or else a log."""
     if item.name.startswith(TEMPORARY):
         # After a day, the writer's pid has gone to another process.
-        limit, reason = (
-            max(settings.cleanup.min_age, 86400 if item.busy else 0),
-            "a temporary file left by an interrupted write",
-        )
+        limit = max(settings.cleanup.min_age, 86400 if item.busy else 0)
+        reason = "a temporary file left by an interrupted write"
     else:
         limit, reason = 90 * 86400 + int(situation.clock_step), "a log with no entry for 90 days"
-    return Decision(
-        item=item, remove=not situation.disabled and situation.now - item.changed > limit, reason=reason
-    )
+    is_due = situation.now - item.changed > limit
+    return Decision(item=item, remove=is_due and not situation.disabled, reason=reason)

@@ -9,7 +9,7 @@ from enroot_lifecycle.light import suppress, to_json
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.locks import Lock, is_held
-from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
+from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.linux.paths import our_directory
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.text import is_number
@@ -25,8 +25,9 @@ CONFIRMED = "all-jobs-recorded"
 
 
 class State:
-    def __init__(self, path: str, create: bool = True, store: str | None = None) -> None:
-        self.mounts, self._store = MountTable(), store
+    def __init__(self, path: str, create: bool = True) -> None:
+        self.mounts = MountTable()
+        self.copies_in: str | None = None  # a store, for records that a crash would take
         try:
             self.path = our_directory(path, "paths.state", self.mounts, create)
         except FileNotFoundError:
@@ -57,12 +58,10 @@ class State:
 
     def copies(self, create: bool = False) -> str | None:
         """Where records are copied, if a crash would take them and leave their containers."""
-        if not self._store or os.geteuid() or self.mounts.covering(self.path).kind not in IN_RAM:
+        if not self.copies_in:
             return None
         try:
-            if self.mounts.covering(self._store).kind in IN_RAM:
-                return None
-            path = f"{our_directory(self._store, 'paths.store', self.mounts, create)}/{COPIES}"
+            path = f"{our_directory(self.copies_in, 'paths.store', self.mounts, create)}/{COPIES}"
             if create:
                 files.make_directory(path, 0o700)
         except (OSError, Failure):

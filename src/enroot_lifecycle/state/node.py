@@ -83,11 +83,11 @@ def _look_at(place: str, mounts: MountTable) -> tuple[bool, str]:
 
 def open_state(paths: Paths, create: bool = True) -> State:
     """Records in memory have their copies in the store, wherever that lies."""
-    state = State(paths.state, create, usual := store_path(paths))
-    if os.geteuid() or state.mounts.covering(state.path).kind not in IN_RAM:
-        return state
-    place = choose_place(paths, state.mounts)
-    return state if place == usual else State(paths.state, create, place)
+    state = State(paths.state, create)
+    if os.geteuid() == 0 and state.mounts.covering(state.path).kind in IN_RAM:
+        place = choose_place(paths, state.mounts)
+        state.copies_in = None if state.mounts.covering(place).kind in IN_RAM else place
+    return state
 
 
 class Node:
