@@ -10,6 +10,7 @@ import time
 from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.text import digest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +37,11 @@ def _range(name: str, shared: bool = False) -> bytes:
     # Releases that run side by side during an upgrade must agree on this.
     offset = int.from_bytes(name.encode(), "big") % (2**61 - 1)
     return struct.pack(FLOCK, fcntl.F_RDLCK if shared else fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
+
+
+def with_digest(name: str) -> str:
+    """For a name with a user's text in it, which they could choose to fall on the byte of another's lock."""
+    return f"{name} {digest(name, 16)}"
 
 
 class Lock:

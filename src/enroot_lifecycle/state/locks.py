@@ -6,8 +6,8 @@ its slot, wait for them. A name must stay the same, since releases run side by s
 
 from __future__ import annotations
 
+from enroot_lifecycle.linux.locks import with_digest
 from enroot_lifecycle.policy.facts import key_of
-from enroot_lifecycle.text import digest
 
 DIFF_ID_LENGTH = 64
 
@@ -24,7 +24,7 @@ def job(job_id: int) -> str:
 
 def request(job_id: int, name: str) -> str:
     """To make a container that the job has asked for."""
-    return _with_digest(f"request {job_id} {name}")
+    return with_digest(f"request {job_id} {name}")
 
 
 def wanted(key: str) -> str:
@@ -46,7 +46,7 @@ def image(entry: str) -> str:
     """To make or remove an entry of an image; shared, to check one and put an overlay on it."""
     name = f"image {(key := key_of(entry))}"
     # A layer's key starts with the diff id that a user claims for it. All others are our own digests.
-    return _with_digest(name) if len(key) >= DIFF_ID_LENGTH else name
+    return with_digest(name) if len(key) >= DIFF_ID_LENGTH else name
 
 
 def overlay(path: str) -> str:
@@ -62,8 +62,3 @@ def user(uid: int) -> str:
 def edit(what: str) -> str:
     """To read a small file or directory of ours, and then change it. No other lock is taken under it."""
     return what
-
-
-def _with_digest(name: str) -> str:
-    """For a name with a user's text in it, which they could choose to fall on the byte of another's lock."""
-    return f"{name} {digest(name, 16)}"
