@@ -125,6 +125,15 @@ def test_caches_that_the_admin_makes_are_judged_by_the_nodes_real_users(site, lo
     assert "ben cannot use" in findings(look)[0][1]
 
 
+@pytest.mark.parametrize("cache", ["$HOME/images", "/var/cache/images-$UID"])
+def test_the_fix_for_a_cache_opens_no_directory_that_holds_other_things(site, look, monkeypatch, cache):
+    site.configure(images={"cache": cache})
+    site.prolog(1)
+    monkeypatch.setattr(shared, "_shut_out", lambda *_: "it is closed")
+    [finding] = shared.image_cache(look())
+    assert (finding.id, "1777 /" in finding.fix) == ("cache-unusable", False)
+
+
 def test_a_step_whose_cache_cannot_be_made_says_so_in_the_jobs_log(site, product):
     site.configure(images={"cache": site.images / "$USER"})
     site.prolog(7)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from enroot_lifecycle.config.settings import WRAPPER
-from enroot_lifecycle.doctor import hooks, node, service
+from enroot_lifecycle.doctor import hooks, node, service, smoke
 from enroot_lifecycle.doctor.examine import judge
 from enroot_lifecycle.doctor.facts import gather
 from enroot_lifecycle.doctor.problems import PROBLEMS
@@ -300,6 +300,11 @@ def test_under_job_scope_an_overlay_needs_only_the_wrapper_that_the_epilog_finds
         ("find /tmp -maxdepth 1 -mtime +3 -exec rm -rf {} +", True),
         ("find /tmp -maxdepth 1 -user $USER -exec rm -rf {} +", False),
         ("find /tmp -maxdepth 2 -user $USER -exec rm -rf {} +", True),
+        ("find /tmp -user $USER ! -name '.X11*' -exec rm -rf {} +", True),
+        ("find /tmp -mindepth 1 -not -name keep | xargs rm -rf", True),
+        ("find /tmp -maxdepth 1 -type f ! -name keep -delete", False),
+        ("find /tmp ! -name keep -name '*.log' -delete", False),
+        ("find /tmp -maxdepth 1 ! -name tmp ! -name enroot-data -exec rm -rf {} +", False),
     ],
 )
 def test_how_far_a_find_reaches(image, command, wipes):
@@ -360,6 +365,29 @@ def test_exit_codes_and_what_is_skipped(image):
     assert (
         run("doctor", "--bogus").returncode == run("doctor", "--root", image.root, "--smoke").returncode == 3
     )
+
+
+def test_a_bug_in_one_check_does_not_lose_the_findings_of_the_others(image, monkeypatch):
+    image.append(ENROOT, "ENROOT_RESTRICT_DEV y\n")
+    monkeypatch.setattr(hooks.tree, "render", lambda cluster: 1 / 0)
+    report = judge(gather(image.root, None))
+    assert [finding.id for finding in report.findings] == ["restrict-dev"]
+    assert [(each["check"], each["reason"][:14]) for each in report.errors] == [
+        ("hooks-current", "internal error")
+    ]
+
+
+def test_the_smoke_job_gets_no_options_from_the_callers_own_job(image, monkeypatch):
+    image.write("/bin/srun", "#!/bin/sh\nenv\n")
+    (image.path("/bin/squeue")).symlink_to("srun")
+    image.install(f'[slurm]\nbin_dir = "{image.root}/bin"\n')
+    facts = gather(image.root, None)
+    facts = replace(facts, site=replace(facts.site, root=Path("/")))
+    theirs = ["SLURM_JOB_ID", "PYXIS_CONTAINER_IMAGE", "_SLURM_SPANK_OPTION_pyxis_container_image"]
+    for name in [*theirs, "SALLOC_PARTITION"]:
+        monkeypatch.setenv(name, "x")
+    passed = set(re.findall(r"(?m)^\w+", smoke._slurm(facts, ["srun"]).output))
+    assert "SALLOC_PARTITION" in passed and not passed & set(theirs)
 
 
 def live(image, kind, point):

@@ -229,6 +229,7 @@ def test_a_temp_path_that_a_job_may_override(image, value, path):
         (SLURM, "Include conf.d/*.conf"),
         (PLUGSTACK, "sometimes other.so"),
         (ENROOT, "ENROOT_LATER_KEY $(nproc) ${A:-b}"),
+        (ENROOT, "ENROOT_LATER_KEY=()"),
     ],
 )
 def test_a_line_that_is_not_our_concern_changes_nothing(image, path, line):

@@ -9,7 +9,7 @@ from typing import Any
 from enroot_lifecycle.doctor import access, enroot, faster, hooks, node, pyxis, service, shared, slurm
 from enroot_lifecycle.doctor.facts import Facts, Skipped, gather
 from enroot_lifecycle.doctor.strategy import Strategy, choose_strategy
-from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.errors import explain
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.site.finding import Finding
@@ -92,7 +92,7 @@ def _checking(report: Report, name: str) -> Iterator[None]:
         yield
     except Skipped as why:
         report.skipped.append({"check": name, "reason": str(why)})
-    except (Failure, OSError) as error:
+    except Exception as error:
         failure = explain(error)
         report.errors.append(
             {"check": name, "reason": "; ".join(filter(None, [failure.message, failure.hint]))}

@@ -187,7 +187,7 @@ PROBLEMS = {
     ),
     "cache-unusable": warning(
         "every job imports its image again",
-        "let users make their directories there, and no one change another's",
+        "make each user's directory, or put them all in a new one of mode 1777, as `init --shared` does",
     ),
     "cache-abandoned": warning(
         "its images take space for ever", "delete the old caches, once no node's cluster file names them"

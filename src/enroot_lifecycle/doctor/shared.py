@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import shlex
 from functools import partial
 
 from enroot_lifecycle.cleanup import caches
@@ -62,8 +61,7 @@ def image_cache(facts: Facts) -> Findings:
     if users[0] in trials.USERS and ("{home}" in template or _matches(template)):
         return
     if why := _shut_out(users, template, os.W_OK | os.X_OK):
-        fix = f"run `install -d -m 1777 {shlex.quote(fixed_part(template))}`, or make each user's directory"
-        yield finding("cache-unusable", facts.cluster_path or "", f"images.cache: {why}", fix)
+        yield finding("cache-unusable", facts.cluster_path or "", f"images.cache: {why}")
 
 
 def site_cache(facts: Facts) -> Findings:

@@ -20,6 +20,7 @@ from enroot_lifecycle.linux.account import current_account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.site.software import find_bin_dir
 from enroot_lifecycle.stack.pyxis import directory_name
+from enroot_lifecycle.stack.slurm_tools import SlurmTools
 from enroot_lifecycle.state import events
 from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.text import shorten
@@ -82,17 +83,12 @@ def _build_image(directory: Path) -> Path:
 
 
 def _slurm(facts: Facts, command: Sequence[str]) -> programs.Ran:
+    preferred, conf = facts.settings.slurm.bin_dir, facts.site.slurm
+    bin_dir = find_bin_dir(facts.root, conf, preferred) or preferred
     # SALLOC_PARTITION and SALLOC_ACCOUNT pass, but not the variables of a job that we may be in.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-    preferred = facts.settings.slurm.bin_dir
-    bin_dir = find_bin_dir(facts.root, facts.site.slurm, preferred) or preferred
+    tools = SlurmTools(bin_dir, conf.path, os.environ | {"SLURM_CONF": conf.path})
     try:
-        return programs.run(
-            ["env", "--chdir=/", f"{bin_dir}/{command[0]}", *command[1:]],
-            Deadline(STEP_SECONDS),
-            environment=environment | {"SLURM_CONF": facts.site.slurm.path},
-            check=False,
-        )
+        return tools.run(["env", "--chdir=/", f"{bin_dir}/{command[0]}", *command[1:]], STEP_SECONDS)
     except TimedOut:
         raise Failure(f"{command[0]} gave no answer in {STEP_SECONDS}s", "check `scontrol ping`") from None
 

@@ -10,6 +10,7 @@ from enroot_lifecycle.site.hook_script import Action
 
 # Among find's arguments, joined by NUL: tests of the name alone, and then `-prune -o`.
 PRUNING = re.compile(r"((?:(?:[()]|-o|-type\0d|-(?:path|wholename|name)\0[^\0]*)\0)+)-prune\0-o\0")
+EXCEPTED_NAME = re.compile(r"(?:!|-not)\0-name\0[^\0]*\0?")
 
 
 def to_hide(action: Action, start: str, template: str) -> str | None:
@@ -43,6 +44,9 @@ def _read_find(action: Action) -> tuple[list[str], list[str], list[str]]:
     arguments = list(itertools.dropwhile(("-H", "-L", "-P").__contains__, action.arguments))
     starts = list(itertools.takewhile(lambda word: not word.startswith(("-", "(", "!")), arguments))
     rest, pruned = "\0".join(arguments[len(starts) :]), []
+    # To leave out one name is to take all others. With more such logic, what is left cannot be told.
+    if sum(word in ("!", "-not", "-o", "-prune") for word in arguments) == 1:
+        rest = EXCEPTED_NAME.sub("", rest)
     options = re.match(r"(?:-(?:xdev|mount|m(?:in|ax)depth\0\d+)\0)*", rest)
     head, rest = (options[0], rest[options.end() :]) if options else ("", rest)
     # Both of these turn -prune off.

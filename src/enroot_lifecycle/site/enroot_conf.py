@@ -171,10 +171,11 @@ def _read_file(conf: EnrootConf, path: str, text: str, unread: tuple[str, str] |
 def _evaluate(spelling: str) -> tuple[str, BadInput | None]:
     """What `echo SPELLING` prints, with expansions left as they are written."""
     try:
-        command, *others = shell.Parser(f"echo {spelling}").commands
+        # The empty word keeps `echo ()` from being read as a function.
+        command, *others = shell.Parser(f"echo '' {spelling}").commands
     except shell.Unreadable as error:
         return spelling, BadInput(error.message, "keep the value on one line")
-    words = command.words[1:]
+    words = command.words[2:]
     value = " ".join(word.text for word in words)
     literal = "".join(p for word in words for p in word.pieces if not isinstance(p, shell.Expansion))
     if value.endswith("\r"):
