@@ -228,7 +228,7 @@ def test_without_cgroups_the_work_runs_under_affinity_and_rlimits(no_cgroups):
 
 def findings():
     cluster = file.Cluster(file.parse(""), "")
-    return [finding.message for finding in node.confinement(Facts(None, cluster, None, MountTable()))]
+    return [finding.message for finding in node.confinement(Facts(None, cluster, "", MountTable()))]
 
 
 def test_doctor_names_the_cgroups_that_are_lacking(request):

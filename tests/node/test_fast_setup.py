@@ -11,6 +11,7 @@ import pytest
 from enroot_lifecycle.config import file
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.doctor import faster, shared
+from enroot_lifecycle.doctor.examine import checks_in
 from enroot_lifecycle.doctor.strategy import Strategy
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.setup import shared as setup
@@ -29,7 +30,7 @@ def modes(top):
 
 
 def findings(look):
-    return [(each.id, each.message) for check in shared.CHECKS for each in check(look())]
+    return [(each.id, each.message) for check in checks_in(shared) for each in check(look())]
 
 
 def use_shared(site, top):

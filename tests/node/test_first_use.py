@@ -313,7 +313,7 @@ def test_without_a_suitable_squashfuse_the_image_is_unpacked(
     assert site.leftovers() == []
     if program:
         cluster = file.load(str(site.cluster))
-        [finding] = node.lazy_reader(Facts(None, cluster, None, MountTable()))
+        [finding] = node.lazy_reader(Facts(None, cluster, "", MountTable()))
         assert why in finding.message
 
 

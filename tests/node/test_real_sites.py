@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from enroot_lifecycle.doctor import access, node
+from enroot_lifecycle.doctor.examine import checks_in
 from enroot_lifecycle.doctor.facts import Skipped
 from enroot_lifecycle.doctor.slurm import jail
 from enroot_lifecycle.doctor.strategy import choose_strategy
@@ -148,7 +149,7 @@ def test_the_trials_leave_only_what_all_users_share(site, look):
         paths={"cache": f"{site.disk}/members/group-$(id -g)/$USER", "temp": f"{site.disk}/temp/$UID/a/b"},
         precreate={"trusted_owners": ["root"]},
     )
-    findings = [finding for check in access.CHECKS for finding in check(look())]
+    findings = [finding for check in checks_in(access) for finding in check(look())]
     made = choose_strategy(look(), findings)
     assert (findings, made.way, "otherwise store" in made.reason) == ([], "trusted", True)
     left = {str(path.relative_to(site.disk)) for path in site.disk.rglob("*") if STORE not in str(path)}

@@ -183,7 +183,9 @@ def test_deepops_gives_its_profile(tmp_path):
         profile.cleanup,
     )
     assert not settings.precreate.cold
-    assert {each.path: each.replaceable for each in site_hooks.conflicts(found.slurm, tmp_path)} == {
+    assert {
+        each.path: each.replaceable for each in site_hooks.conflicts(found.slurm, tmp_path, settings)
+    } == {
         deepops.MAKES_DIRECTORIES: True,
         deepops.WIPES_TMP: False,
         deepops.REMOVES_DIRECTORIES: True,

@@ -1,11 +1,10 @@
 """Checks that try, as ordinary users, what a container step will do."""
 
-import os
 import shlex
 import sys
 
 from enroot_lifecycle.config.template import fixed_part, in_home
-from enroot_lifecycle.doctor.enroot import USERNS
+from enroot_lifecycle.doctor.enroot import userns_restriction
 from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped
 from enroot_lifecycle.doctor.node import real_path
 from enroot_lifecycle.doctor.problems import finding
@@ -14,22 +13,16 @@ from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.provision import directories
 from enroot_lifecycle.setup import trials
-from enroot_lifecycle.site import rooted
 
 # Root may be unable to try these, and they can hold no whiteout.
 NO_WHITEOUTS = ("overlay", "nfs", "nfs4")
 
 
 def data_mount(facts: Facts) -> Findings:
-    if message := _noexec(facts):
-        yield finding("data-noexec", facts.enroot_place("data"), message)
-
-
-def _noexec(facts: Facts) -> str | None:
     mounts, template = facts.live(), facts.enroot_path("data")
-    if in_home(template) or not (mount := mounts.covering(real_path(fixed_part(template), mounts))).noexec:
-        return None
-    return f"{fixed_part(template)} is on {mount.point}, which is mounted noexec"
+    if not in_home(template) and (mount := mounts.covering(real_path(fixed_part(template), mounts))).noexec:
+        message = f"{fixed_part(template)} is on {mount.point}, which is mounted noexec"
+        yield finding("data-noexec", facts.enroot_place("data"), message)
 
 
 def user_directories(facts: Facts) -> Findings:
@@ -40,7 +33,7 @@ def user_directories(facts: Facts) -> Findings:
     for obstacle in trials.obstacles(facts.settings, keys):
         if not obstacle.stops_programs:
             yield finding("directory-blocked", obstacle.path, obstacle.message, obstacle.fix)
-        elif not _noexec(facts):
+        elif not any(data_mount(facts)):
             yield finding("data-noexec", facts.enroot_place("data"), obstacle.message)
 
 
@@ -62,8 +55,7 @@ def temp_whiteouts(facts: Facts) -> Findings:
 
 def user_namespaces(facts: Facts) -> Findings:
     facts.as_root()
-    switch = f"/proc/sys/kernel/{USERNS}"
-    if os.path.exists(switch) and rooted.read_text(facts.root, switch).strip() == "1":
+    if userns_restriction(facts):
         raise Skipped("AppArmor may allow enroot what it denies us")
     if why := trials.why_not(trials.user_namespace, trials.USERS[0]):
         message = f"an ordinary user cannot make a user and a mount namespace: {why}"
@@ -80,6 +72,3 @@ def package_for_users(facts: Facts) -> Findings:
     if why := trials.why_not(lambda: programs.run(command, Deadline(trials.SECONDS)).status, trials.USERS[0]):
         message = f"an ordinary user cannot load the package with {shlex.quote(python)}: {why}"
         yield finding("package-closed", python, message)
-
-
-CHECKS = (data_mount, user_directories, temp_whiteouts, user_namespaces, package_for_users)

@@ -73,11 +73,10 @@ def restrict_dev(facts: Facts) -> Findings:
 
 
 def squash_options(facts: Facts) -> Findings:
-    conf, pyxis = facts.site.enroot_conf, facts.site.plugstack.pyxis
+    conf, pyxis = facts.site.enroot_conf, facts.pyxis
     options = conf.settings.get(key := "ENROOT_SQUASH_OPTIONS")
     is_default = not options or options.value.removesuffix(" -exit-on-error") == "-comp lzo -noD"
-    wrapped = facts.cluster_path and facts.settings.enroot.wrapper
-    if not is_default or wrapped or (pyxis and pyxis.entry.options.get("importer")):
+    if not is_default or facts.wants_wrapper or (pyxis and pyxis.entry.options.get("importer")):
         return
     nodes = [
         node.options.get("cpus") or node.options.get("procs", "") for node in facts.site.slurm.all("NodeName")
@@ -92,7 +91,8 @@ def squash_options(facts: Facts) -> Findings:
         yield finding("slow-imports", facts.enroot_place(key), message)
 
 
-def _userns_restriction(facts: Facts) -> tuple[str, int | None] | None:
+def userns_restriction(facts: Facts) -> tuple[str, int | None] | None:
+    """The file and the line by which AppArmor restricts user namespaces, if it does."""
     root, switch = facts.root, f"/proc/sys/kernel/{USERNS}"
     if rooted.exists(root, switch):
         return (switch, None) if rooted.read_text(root, switch).strip() == "1" else None
@@ -111,23 +111,9 @@ def _userns_restriction(facts: Facts) -> tuple[str, int | None] | None:
 
 
 def apparmor(facts: Facts) -> Findings:
-    if not (place := _userns_restriction(facts)):
+    if not (place := userns_restriction(facts)):
         return
-    for path in rooted.glob(facts.root, "/etc/apparmor.d/*"):
-        real = rooted.under(facts.root, path)
-        if real.is_file() and os.access(real, os.R_OK) and b"enroot" in rooted.read_bytes(facts.root, path):
-            return
-    yield finding(
-        "apparmor-userns", place[0], f"kernel.{USERNS} is 1, and no profile names enroot", line=place[1]
-    )
-
-
-CHECKS = (
-    enroot_installed,
-    enroot_settings,
-    enroot_paths,
-    path_choices,
-    restrict_dev,
-    squash_options,
-    apparmor,
-)
+    profiles = rooted.glob(facts.root, "/etc/apparmor.d/*")
+    if not any(b"enroot" in rooted.peek(facts.root, path) for path in profiles):
+        message = f"kernel.{USERNS} is 1, and no profile names enroot"
+        yield finding("apparmor-userns", place[0], message, line=place[1])

@@ -1,29 +1,20 @@
 """Runs the checks, and sums them up as Nagios would."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from inspect import isfunction
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from enroot_lifecycle.doctor import access, enroot, faster, hooks, node, pyxis, service, shared, slurm
-from enroot_lifecycle.doctor.facts import Facts, Skipped, gather
+from enroot_lifecycle.doctor.facts import Facts, Findings, Skipped, gather
 from enroot_lifecycle.doctor.strategy import Strategy, choose_strategy
 from enroot_lifecycle.errors import explain
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.site.finding import Finding
 
-CHECKS = (
-    *hooks.CHECKS,
-    *slurm.CHECKS,
-    *pyxis.CHECKS,
-    *enroot.CHECKS,
-    *node.CHECKS,
-    *access.CHECKS,
-    *service.CHECKS,
-    *shared.CHECKS,
-)
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 STATUS_NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 SMOKE_ROOTS = {"overlay": "on an overlay", "fuse": "through FUSE", "unpacked": "on a copy of its own"}
@@ -74,9 +65,15 @@ class Report:
         return line.replace("|", "/")
 
 
+def checks_in(*modules: ModuleType) -> list[Callable[[Facts], Findings]]:
+    """Every function that returns Findings is a check. They run in the order of the text."""
+    functions = [each for module in modules for each in vars(module).values() if isfunction(each)]
+    return [each for each in functions if each.__annotations__.get("return") == Findings]
+
+
 def judge(facts: Facts) -> Report:
     report = Report()
-    for check in CHECKS:
+    for check in checks_in(hooks, slurm, pyxis, enroot, node, access, service, shared):
         with _checking(report, check.__name__.replace("_", "-")):
             report.findings += check(facts)
     with _checking(report, "containers"):
@@ -101,11 +98,7 @@ def _checking(report: Report, name: str) -> Iterator[None]:
 
 def examine(root: Path, cluster: str | None, seconds: float) -> Report:
     """In a child, so that a hung file system gives an answer too."""
-
-    def work() -> dict[str, Any]:
-        return asdict(judge(gather(root, cluster)))
-
-    found = in_child(work, Deadline(seconds), "examining the node")
+    found = in_child(lambda: asdict(judge(gather(root, cluster))), Deadline(seconds), "examining the node")
     findings, made = [Finding(**each) for each in found["findings"]], found["containers"]
     return Report(
         findings, found["skipped"], found["errors"], made and Strategy(**made), faster=found["faster"]

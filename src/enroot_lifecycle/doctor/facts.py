@@ -13,7 +13,9 @@ from enroot_lifecycle.setup.adopt import adopt
 from enroot_lifecycle.site import enroot_conf, rooted, slurm_conf
 from enroot_lifecycle.site.finding import Finding
 from enroot_lifecycle.site.includes import Setting
+from enroot_lifecycle.site.plugstack import Pyxis
 from enroot_lifecycle.site.software import Site, read_site
+from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import choose_place, store_places
 
 Findings = Iterator[Finding]
@@ -27,7 +29,7 @@ class Skipped(Exception):
 class Facts:
     site: Site
     cluster: file.Cluster
-    cluster_path: str | None  # None if there is no file, and `cluster` is what `init` would print
+    cluster_path: str  # empty if there is no file, and `cluster` is what `init` would print
     mounts: MountTable | None  # None for an image
 
     @property
@@ -39,6 +41,14 @@ class Facts:
         return self.cluster.settings
 
     @property
+    def pyxis(self) -> Pyxis | None:
+        return self.site.plugstack.pyxis
+
+    @property
+    def wants_wrapper(self) -> bool:
+        return bool(self.cluster_path) and self.settings.enroot.wrapper
+
+    @property
     def hooks_conf(self) -> slurm_conf.SlurmConf:
         return self.site.slurm.in_force()
 
@@ -46,6 +56,9 @@ class Facts:
     def store(self) -> str:
         paths = self.settings.paths
         return choose_place(paths, self.mounts) if self.mounts else store_places(paths)[0]
+
+    def state(self) -> State:
+        return State(self.settings.paths.state, create=False)
 
     def live(self) -> MountTable:
         if not self.mounts:
@@ -85,7 +98,7 @@ def gather(root: Path, named_cluster: str | None) -> Facts:
     settings = cluster.settings if cluster else Settings()
     conf = slurm_conf.locate(root, settings.slurm.conf)
     site = read_site(root, conf, settings.enroot.program, settings.slurm.bin_dir if cluster else None)
-    cluster_path = (named_cluster or CLUSTER_FILE) if cluster else None
+    cluster_path = (named_cluster or CLUSTER_FILE) if cluster else ""
     if not cluster:
         text = adopt(site).text
         cluster = file.Cluster(file.parse(text), text)

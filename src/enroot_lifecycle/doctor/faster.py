@@ -12,7 +12,6 @@ from enroot_lifecycle.linux import programs
 from enroot_lifecycle.site import rooted
 from enroot_lifecycle.site.finding import Finding
 from enroot_lifecycle.state import events
-from enroot_lifecycle.state.directory import State
 
 NOTHING = "no setting is left; `pull --shared` and `stage` make an image ready before its first job"
 # The latest of them stand for the site.
@@ -64,7 +63,7 @@ def _for_first_uses(facts: Facts) -> Iterator[str]:
 def _waits(facts: Facts) -> tuple[float, float]:
     """The seconds spent on imports and on first uses, as far as the caller can read the log."""
     try:
-        state = State(facts.settings.paths.state, create=False)
+        state = facts.state()
         uids = [] if not facts.mounts else [os.geteuid()] if os.geteuid() else state.latest_users(MAX_USERS)
         logged = [event for uid in uids for event in events.read(state, uid)]
     except (OSError, Failure):

@@ -15,6 +15,7 @@ from enroot_lifecycle.site import guard, rooted, site_hooks
 from enroot_lifecycle.site.site_hooks import HOOKS, OUR_NAME, Hook
 
 IMPORT_SECONDS = 10
+BAD_START = re.compile(rb"\xef\xbb\xbf|#!.*\r\n")
 
 
 def _ours(facts: Facts) -> Iterator[tuple[Hook, str]]:
@@ -63,18 +64,9 @@ def hooks_runnable(facts: Facts) -> Findings:
         if not rooted.is_executable(root, path):
             by = f", and {named[path].place} names it" if path in named else ""
             yield finding("hook-unrunnable", path, f"is not an executable file{by}")
-        elif _starts_badly(facts, path):
-            yield finding(
-                "hook-unrunnable", path, "its #! line has a byte-order mark, or ends in CRLF", line=1
-            )
-
-
-def _starts_badly(facts: Facts, path: str) -> bool:
-    try:
-        with rooted.under(facts.root, path).open("rb") as file:
-            return bool(re.match(rb"\xef\xbb\xbf|#!.*\r\n", file.read(256)))
-    except PermissionError:
-        return False
+        elif BAD_START.match(rooted.peek(root, path)):
+            message = "its #! line has a byte-order mark, or ends in CRLF"
+            yield finding("hook-unrunnable", path, message, line=1)
 
 
 def hooks_current(facts: Facts) -> Findings:
@@ -129,15 +121,3 @@ def other_hooks(facts: Facts) -> Findings:
         movable = placement.movable(conflict, facts.hooks_conf, facts.root)
         fix = "run `enroot-lifecycle install --replace`" if movable or conflict.hidden else ""
         yield finding(problem, conflict.path, f"this {conflict.hook} {conflict.reason}", fix, conflict.line)
-
-
-CHECKS = (
-    cluster_file,
-    hooks_wired,
-    hooks_sourced,
-    hooks_runnable,
-    hooks_current,
-    hooks_interpreter,
-    hooks_package,
-    other_hooks,
-)

@@ -18,7 +18,6 @@ from enroot_lifecycle.linux.paths import is_sealed
 from enroot_lifecycle.linux.space import measure, space_at
 from enroot_lifecycle.setup.permissions import chown_command, existing_ancestors, owner_and_mode, owner_of
 from enroot_lifecycle.site import plugstack, rooted
-from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import store_places
 from enroot_lifecycle.store import fuse, stranded
 
@@ -73,8 +72,7 @@ def store_place(facts: Facts) -> Findings:
 
 def store_stranded(facts: Facts) -> Findings:
     facts.as_root()
-    paths = facts.settings.paths
-    for store in stranded.find(paths, State(paths.state, create=False)):
+    for store in stranded.find(facts.settings.paths, facts.state()):
         message = "users can now change this store or a directory above it, so it is no longer used"
         if is_sealed(store.status):
             fix = _sealing_advice(os.path.dirname(store.path))
@@ -98,7 +96,7 @@ def _sealing_advice(directory: str) -> str:
 
 def pyxis_runtime_path(facts: Facts) -> Findings:
     facts.live()
-    if not (pyxis := facts.site.plugstack.pyxis):
+    if not (pyxis := facts.pyxis):
         return
     for each in existing_ancestors(path := pyxis.runtime_path):
         status = os.lstat(each)
@@ -118,7 +116,7 @@ def pyxis_runtime_path(facts: Facts) -> Findings:
 
 def pyxis_runtime_space(facts: Facts) -> Findings:
     facts.live()
-    pyxis = facts.site.plugstack.pyxis
+    pyxis = facts.pyxis
     if not pyxis or not pyxis.runtime_path.startswith("/"):
         return
     if pyxis.entry.options.get("importer") or pyxis.entry.options.get("use_enroot_load") in plugstack.YES:
@@ -148,7 +146,7 @@ def lazy_reader(facts: Facts) -> Findings:
         fuse.require_suitable(Deadline(MEASURE_SECONDS))
         os.close(os.open("/dev/fuse", os.O_RDWR))
     except (OSError, Failure) as error:
-        yield finding("lazy-unavailable", facts.cluster_path or "", explain(error).message)
+        yield finding("lazy-unavailable", facts.cluster_path, explain(error).message)
 
 
 def sweeper_scheduled(facts: Facts) -> Findings:
@@ -161,7 +159,7 @@ def sweeper_ran(facts: Facts) -> Findings:
     sweep = facts.settings.sweep
     if not rooted.exists(facts.root, schedule := SCHEDULES[sweep.scheduler]):
         return
-    note, now = State(facts.settings.paths.state, create=False).note("sweep"), time.time()
+    note, now = facts.state().note("sweep"), time.time()
     last, good = (value if isinstance(value := note.get(key), int | float) else 0 for key in ("time", "good"))
     # A sweep may start anywhere in its interval, so two may lie nearly two intervals apart.
     overdue = now - 2 * sweep.interval - sweep.timeout
@@ -171,16 +169,3 @@ def sweeper_ran(facts: Facts) -> Findings:
     elif (last or rooted.under(facts.root, schedule).stat().st_mtime) < overdue:
         message = f"the last sweep was {text.duration(now - last)} ago" if last else "no sweep has ever run"
         yield finding("sweeper-not-running", schedule, message)
-
-
-CHECKS = (
-    data_file_system,
-    store_place,
-    store_stranded,
-    pyxis_runtime_path,
-    pyxis_runtime_space,
-    confinement,
-    lazy_reader,
-    sweeper_scheduled,
-    sweeper_ran,
-)

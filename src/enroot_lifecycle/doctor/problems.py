@@ -3,27 +3,22 @@
 from enroot_lifecycle.site.finding import Finding, critical, warning
 from enroot_lifecycle.site.includes import Setting
 
+INSTALL = "run `enroot-lifecycle install`"
+WIRE = f"{INSTALL}, and put the lines that it prints in slurm.conf"
+# A kind has no fix here if each of its findings brings its own.
 PROBLEMS = {
     "cluster-file-missing": warning(
         "the commands do not know this site's paths",
         "save the output of `enroot-lifecycle init`, and run `enroot-lifecycle install`",
     ),
     "disabled": warning("no container is made ahead or removed", "remove the file"),
-    "hook-not-wired": critical(
-        "`Permission denied` from mkdir, or containers that stay for ever",
-        "run `enroot-lifecycle install`, and put the lines that it prints in slurm.conf",
-    ),
-    "hook-sourced": critical(
-        "the rest of the site's script never runs",
-        "run `enroot-lifecycle install`, and put the lines that it prints in slurm.conf",
-    ),
+    "hook-not-wired": critical("`Permission denied` from mkdir, or containers that stay for ever", WIRE),
+    "hook-sourced": critical("the rest of the site's script never runs", WIRE),
     "hook-unrunnable": critical(
         "drained nodes, or `Permission denied`",
         "make it a file of mode 0755 with Unix line ends, or take it out of Slurm's way",
     ),
-    "hook-out-of-date": warning(
-        "jobs follow other settings than the cluster file's", "run `enroot-lifecycle install`"
-    ),
+    "hook-out-of-date": warning("jobs follow other settings than the cluster file's", INSTALL),
     "hook-interpreter": critical(
         "the hooks do nothing, and say so only in syslog",
         "install the interpreter and the package here, or set hooks.python and install again",
@@ -51,10 +46,7 @@ PROBLEMS = {
         "Slurm kills a slow hook, and drains the node",
         "raise Slurm's limit, or lower precreate.timeout or cleanup.epilog_timeout",
     ),
-    "srun-gives-up": warning(
-        "srun and salloc give up on a job while its image is unpacked",
-        "lower precreate.timeout, or raise ResumeTimeout",
-    ),
+    "srun-gives-up": warning("srun and salloc give up on a job while its image is unpacked"),
     "slurm-not-found": warning(
         "every sweep fails with `cannot tell which jobs are live`",
         "set slurm.bin_dir and slurm.conf as `enroot-lifecycle init` prints them",
@@ -63,10 +55,7 @@ PROBLEMS = {
         "jobs see neither their directories nor their containers",
         "move the path, or take its directory out of Dirs=",
     ),
-    "mounts-hidden": critical(
-        "steps find their container empty",
-        'set Shared=true in job_container.conf, or precreate.strategy = "extract"',
-    ),
+    "mounts-hidden": critical("steps find their container empty"),
     "gres-cores": warning(
         "with --gpu-bind=single:1, all tasks bind to the first GPU", "have jobs use --gpu-bind=per_task:1"
     ),
@@ -74,10 +63,8 @@ PROBLEMS = {
         "the feature that the finding names fails, or does nothing", "upgrade, or do without the feature"
     ),
     "enroot-missing": critical("every container step fails", "install enroot, or set enroot.program"),
-    "enroot-setting-ignored": warning("enroot acts as if the line were not there", "correct the line"),
-    "enroot-setting-misread": warning(
-        "enroot uses another value than the line seems to give", "correct the line"
-    ),
+    "enroot-setting-ignored": warning("enroot acts as if the line were not there"),
+    "enroot-setting-misread": warning("enroot uses another value than the line seems to give"),
     "path-differs": critical(
         "the hooks make and clean directories that enroot does not use",
         "give enroot.conf and the cluster file the same path",
@@ -132,10 +119,7 @@ PROBLEMS = {
         " and the log does not say so",
         "have jobs request containers with --comment, or do without that plugin",
     ),
-    "directory-blocked": critical(
-        "`Permission denied` from mkdir, for all users but one",
-        "give the directory to root, and let all users through it",
-    ),
+    "directory-blocked": critical("`Permission denied` from mkdir, for all users but one"),
     "data-on-network": critical(
         "`Stale file handle`; nothing is made ahead or removed",
         "use a node-local data path, and share only the cache and the .sqsh files",
@@ -196,9 +180,7 @@ PROBLEMS = {
         "login nodes have no answers, and `keep --nodes` fails",
         "make paths.reports a directory of mode 1777, as `init --shared` does",
     ),
-    "sweeper-not-scheduled": warning(
-        "the containers of crashed jobs are never removed", "run `enroot-lifecycle install`"
-    ),
+    "sweeper-not-scheduled": warning("the containers of crashed jobs are never removed", INSTALL),
     "sweeper-not-running": warning(
         "the containers of crashed jobs are never removed",
         "check that cron or the timer runs, and run `enroot-lifecycle sweep` to see why it fails",
@@ -207,9 +189,7 @@ PROBLEMS = {
         "every step unpacks its own copy, and steps that share a name race",
         "run `enroot-lifecycle install`, and restart slurmd if it says so",
     ),
-    "epilog-misses-wrapper": warning(
-        "every container is unpacked into a plain directory", "run `enroot-lifecycle install`"
-    ),
+    "epilog-misses-wrapper": warning("every container is unpacked into a plain directory", INSTALL),
     "service-not-answering": warning(
         "every step unpacks its own copy",
         "run `enroot-lifecycle install`, and read `journalctl -u enroot-lifecycle`",

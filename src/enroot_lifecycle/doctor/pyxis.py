@@ -21,7 +21,7 @@ def plugstack_lines(facts: Facts) -> Findings:
 
 
 def pyxis_settings(facts: Facts) -> Findings:
-    if not (pyxis := facts.site.plugstack.pyxis):
+    if not (pyxis := facts.pyxis):
         return
     ours, place = facts.settings.pyxis, pyxis.entry
     if pyxis.scope != ours.container_scope:
@@ -43,7 +43,7 @@ def pyxis_settings(facts: Facts) -> Findings:
 
 
 def job_scope(facts: Facts) -> Findings:
-    pyxis, conf = facts.site.plugstack.pyxis, facts.site.enroot_conf
+    pyxis, conf = facts.pyxis, facts.site.enroot_conf
     if not pyxis or pyxis.scope != "job":
         return
     for name in ("runtime", "cache", "data"):
@@ -67,7 +67,7 @@ def other_plugins(facts: Facts) -> Findings:
 
 
 def pyxis_version(facts: Facts) -> Findings:
-    if not (pyxis := facts.site.plugstack.pyxis) or not pyxis.plugin:
+    if not (pyxis := facts.pyxis) or not pyxis.plugin:
         return
     if not pyxis.version:
         raise Skipped(f"{pyxis.plugin} does not tell its version")
@@ -76,6 +76,3 @@ def pyxis_version(facts: Facts) -> Findings:
         if pyxis.version < (0, minor):
             message = f"{feature} needs Pyxis 0.{minor}, and this is {'.'.join(map(str, pyxis.version))}"
             yield finding("version-too-old", pyxis.entry, message)
-
-
-CHECKS = (plugstack_lines, pyxis_settings, job_scope, other_plugins, pyxis_version)

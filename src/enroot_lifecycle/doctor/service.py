@@ -11,12 +11,8 @@ from enroot_lifecycle.site import enroot_conf, rooted
 from enroot_lifecycle.stack import slurmd
 
 
-def _is_wanted(facts: Facts) -> bool:
-    return bool(facts.cluster_path) and facts.settings.enroot.wrapper
-
-
 def wrapper_found(facts: Facts) -> Findings:
-    if not _is_wanted(facts):
+    if not facts.wants_wrapper:
         return
     if not rooted.is_executable(facts.root, WRAPPER):
         yield finding("wrapper-not-found", WRAPPER, "the wrapper is not an executable file")
@@ -29,7 +25,7 @@ def wrapper_found(facts: Facts) -> Findings:
 
 
 def epilog_finds_wrapper(facts: Facts) -> Findings:
-    if not _is_wanted(facts) or facts.settings.pyxis.container_scope != "job":
+    if not facts.wants_wrapper or facts.settings.pyxis.container_scope != "job":
         return
     if enroot_conf.finds_wrapper(facts.root, slurmd.EPILOG_PATH):
         return
@@ -40,7 +36,7 @@ def epilog_finds_wrapper(facts: Facts) -> Findings:
 
 
 def service_answers(facts: Facts) -> Findings:
-    if not _is_wanted(facts):
+    if not facts.wants_wrapper:
         return
     facts.live()
     try:
@@ -50,6 +46,3 @@ def service_answers(facts: Facts) -> Findings:
         return
     if running != (ours := version("enroot-lifecycle")):
         yield finding("service-out-of-date", client.SOCKET, f"the service is {running}, and this is {ours}")
-
-
-CHECKS = (wrapper_found, epilog_finds_wrapper, service_answers)

@@ -20,7 +20,6 @@ from enroot_lifecycle.linux.mounts import lineage
 from enroot_lifecycle.setup import trials
 from enroot_lifecycle.setup.permissions import owner_and_mode
 from enroot_lifecycle.state import reports
-from enroot_lifecycle.state.directory import State
 
 SECONDS = 5
 MAX_USERS = 5
@@ -30,8 +29,7 @@ def _users(facts: Facts) -> list[Account]:
     """Those who last had a job here. With none, one who is in no group stands for them all."""
     if os.geteuid():
         return [current_account()]
-    state = State(facts.settings.paths.state, create=False)
-    uids = filter(None, state.latest_users(MAX_USERS))
+    uids = filter(None, facts.state().latest_users(MAX_USERS))
     return list(look_up_all(uids, Deadline(LOOKUP_SECONDS)).values()) or trials.USERS[:1]
 
 
@@ -61,7 +59,7 @@ def image_cache(facts: Facts) -> Findings:
     if users[0] in trials.USERS and ("{home}" in template or _matches(template)):
         return
     if why := _shut_out(users, template, os.W_OK | os.X_OK):
-        yield finding("cache-unusable", facts.cluster_path or "", f"images.cache: {why}")
+        yield finding("cache-unusable", facts.cluster_path, f"images.cache: {why}")
 
 
 def site_cache(facts: Facts) -> Findings:
@@ -83,7 +81,7 @@ def site_cache(facts: Facts) -> Findings:
 
     if why := in_child(fault, Deadline(SECONDS), f"trying {path}"):
         fix = f"give it and all above it to {rules.shared_owner} or root, with mode 0755"
-        yield finding("cache-unusable", facts.cluster_path or "", f"images.shared: {why}", fix)
+        yield finding("cache-unusable", facts.cluster_path, f"images.shared: {why}", fix)
 
 
 def _matches(template: str) -> list[str]:
@@ -94,7 +92,7 @@ def _matches(template: str) -> list[str]:
 
 def former_caches(facts: Facts) -> Findings:
     """The sweep empties those on this node's own disks."""
-    mounts, state = facts.live(), State(facts.settings.paths.state, create=False)
+    mounts, state = facts.live(), facts.state()
     for role, template in caches.former(state, facts.settings):
         top = os.path.dirname(template)
         if role != "pulled" or "{home}" in top or mounts.is_local(fixed_part(top)):
@@ -118,6 +116,3 @@ def reports_directory(facts: Facts) -> Findings:
         why = error.message
     if why:
         yield finding("reports-unusable", path, why)
-
-
-CHECKS = (image_cache, site_cache, former_caches, reports_directory)

@@ -110,16 +110,3 @@ def slurm_version(facts: Facts) -> Findings:
         for lost in facts.site.slurm.all(key)[:-1]:
             message = f"only the last {key}= line holds: several need Slurm 24.05, {found}"
             yield finding("version-too-old", lost, message)
-
-
-CHECKS = (
-    prolog_flags,
-    batch_start_timeout,
-    hook_timeouts,
-    srun_patience,
-    slurm_found,
-    job_container,
-    jail,
-    gres_cores,
-    slurm_version,
-)

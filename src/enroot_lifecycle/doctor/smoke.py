@@ -22,7 +22,6 @@ from enroot_lifecycle.site.software import find_bin_dir
 from enroot_lifecycle.stack.pyxis import directory_name
 from enroot_lifecycle.stack.slurm_tools import SlurmTools
 from enroot_lifecycle.state import events
-from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.text import shorten
 
 LABEL = "smoke"
@@ -132,7 +131,7 @@ def _use(facts: Facts, job: str, image: Path) -> str:
         _step(facts, job, "wait for the container", sys.executable, "-I", "-m", "enroot_lifecycle", "ready")
     if not os.path.isfile(f"{container}/bin/sh"):
         raise _Broken(f"the prolog did not make {container}")
-    pyxis = facts.site.plugstack.pyxis
+    pyxis = facts.pyxis
     flag = "" if pyxis and pyxis.version and pyxis.version < (0, 14) else ":no_exec"
     inside = [f"--container-name={name}{flag}", "--container-writable", "/bin/sh", "-c"]
     _step(facts, job, "write in the container", *inside, "echo >/etc/smoke")
@@ -148,7 +147,7 @@ def _unchanged_step(facts: Facts, job: str, image: Path) -> dict[str, str]:
     # The data path may itself be on somebody else's overlay.
     ours = (source, kind) == ("enroot-lifecycle", "overlay")
     with suppress(OSError, Failure):
-        for event in events.read(State(facts.settings.paths.state, create=False), os.getuid()):
+        for event in events.read(facts.state(), os.getuid()):
             if event["job"] == int(job) and event["time"] >= began and event.get("strategy"):
                 reason = event["reason"]
     return {"way": "overlay" if ours else "fuse" if "squashfuse" in kind else "unpacked", "reason": reason}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from enroot_lifecycle.config.template import in_home, is_personal
-from enroot_lifecycle.doctor.facts import Facts, Skipped
+from enroot_lifecycle.doctor.facts import Facts
 from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.setup import trials
@@ -60,17 +60,13 @@ def choose_strategy(facts: Facts, findings: list[Finding]) -> Strategy:
 class _Judge:
     def __init__(self, facts: Facts, findings: list[Finding]) -> None:
         self.facts, self.settings, self.findings = facts, facts.settings, findings
-        try:
-            facts.for_trials()
-            self.may_try = True
-        except Skipped:
-            self.may_try = False
+        self.may_try = bool(facts.mounts and facts.cluster_path) and os.geteuid() == 0
 
     def _found(self, *ids: str) -> str | None:
         return next((f"{each.message} [{each.id}]" for each in self.findings if each.id in ids), None)
 
     def _report(self, id: str, message: str, fix: str = "") -> str:
-        self.findings.append(finding(id, self.facts.cluster_path or "", message, fix))
+        self.findings.append(finding(id, self.facts.cluster_path, message, fix))
         return message
 
     def _try(self, trial: Callable[[], None]) -> str | None:
@@ -142,13 +138,12 @@ class _Judge:
 
     def for_steps(self, way: str) -> tuple[str, str]:
         """With no reason if they go the same way as requests."""
-        facts, pyxis = self.facts, self.facts.site.plugstack.pyxis
-        if pyxis and pyxis.uses_squashfuse:
+        if self.facts.pyxis and self.facts.pyxis.uses_squashfuse:
             return (
                 "fuse",
                 "under use_squashfuse=1, Pyxis mounts an image file unless the container has a name",
             )
-        if not (facts.cluster_path and self.settings.enroot.wrapper):
+        if not self.facts.wants_wrapper:
             return "enroot", "each unpacks its own copy, since enroot.wrapper is not on"
         if why := self._found("wrapper-not-found", "package-closed"):
             return "enroot", why

@@ -65,6 +65,10 @@ class Script:
     overridden: list[tuple[Option, Option]] = field(default_factory=list)  # each with the one that holds
     stray: list[shell.Word] = field(default_factory=list)  # beside a request, and part of no option
 
+    @property
+    def header(self) -> dict[str, Option]:
+        return self.launches[0].options
+
     def options(self, *names: str) -> list[Option]:
         return [launch.options[name] for launch in self.launches for name in names if name in launch.options]
 

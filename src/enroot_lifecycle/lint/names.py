@@ -16,6 +16,8 @@ JOB_ID = "$SLURM_JOB_ID"
 # The same each time that a user submits the script, and in every task of an array.
 SAME_IN_EVERY_JOB = ("SLURM_JOB_NAME", "USER")
 ARRAY_WIDE = ("SLURM_ARRAY_JOB_ID", *SAME_IN_EVERY_JOB)
+# With these flags, Pyxis puts a step in the namespaces of one that runs under the name, unasked.
+JOINING = ("", "auto")
 # Enough for any script that a person wrote; comparing every pair of more would take long.
 MAX_COMPARED = 50
 
@@ -25,26 +27,16 @@ class Use:
     launch: Launch
     name: Word
     flag: str
-
-    @property
-    def has_image(self) -> bool:
-        return "container-image" in self.launch.options
-
-    @property
-    def joins(self) -> bool:
-        """Whether Pyxis puts it in the namespaces of a step that runs under the name, unasked."""
-        return self.flag in ("", "auto")
-
-
-def _use(launch: Launch) -> Use | None:
-    if not (option := launch.options.get("container-name")):
-        return None
-    name, *flag = option.value.split(":")
-    return Use(launch, name, flag[0].text if flag else "")
+    has_image: bool
 
 
 def _uses(script: Script) -> list[Use]:
-    return [use for launch in script.launches if (use := _use(launch))]
+    uses = []
+    for launch in script.launches:
+        if option := launch.options.get("container-name"):
+            name, *flag = option.value.split(":")
+            uses.append(Use(launch, name, flag[0].text if flag else "", "container-image" in launch.options))
+    return uses
 
 
 def _spelling(name: Word) -> str | None:
@@ -85,7 +77,7 @@ def _bare_labels(script: Script) -> Found:
         # Given an image, Pyxis makes a container of that name, for later steps too.
         if use.has_image:
             labels.discard(name)
-        elif name in labels and "$" not in name and "container-image" not in script.launches[0].options:
+        elif name in labels and "$" not in name and "container-image" not in script.header:
             yield "label-as-name", use.name.line, f"the request makes {name}_{JOB_ID}, not {name}"
 
 
@@ -101,7 +93,7 @@ def _unknown_names(script: Script) -> Found:
         *(_spelling(use.name) for use in uses if use.has_image or UNKNOWN in use.launch.options),
     }
     hidden_request = any(option.literal is None for option in script.options("comment", "extra"))
-    if None in made or hidden_request or "container-image" in script.launches[0].options:
+    if None in made or hidden_request or "container-image" in script.header:
         return
     known = sorted(filter(None, made))
     stems = {name.replace(JOB_ID, ""): name for name in known[:MAX_COMPARED]}
@@ -144,8 +136,7 @@ def _hidden_images(script: Script) -> Found:
 
 
 def _array_names(script: Script) -> Found:
-    header = script.launches[0].options
-    array, exclusive = header.get("array"), header.get("exclusive")
+    array, exclusive = script.header.get("array"), script.header.get("exclusive")
     if not array or re.fullmatch(r"\d+|.*%1", array.value.text) or (exclusive and not exclusive.literal):
         return
     for use in _uses(script):
@@ -157,7 +148,7 @@ def _shared_names(script: Script) -> Found:
     uses = {use.launch: use for use in _uses(script)}
     reported = set()
     for use in uses.values():
-        if use.launch.program != "srun" or not use.joins or _may_be_spread(use.launch, script.launches[0]):
+        if use.launch.program != "srun" or use.flag not in JOINING or _may_be_spread(use.launch, script):
             continue
         for other in filter(None, map(uses.get, use.launch.beside)):
             same = variables.identity(use.name) == variables.identity(other.name)
@@ -168,9 +159,9 @@ def _shared_names(script: Script) -> Found:
                 yield "shared-name", use.name.line, shared + loss
 
 
-def _may_be_spread(step: Launch, header: Launch) -> bool:
+def _may_be_spread(step: Launch, script: Script) -> bool:
     """A step that takes some of the job's nodes, and overlaps no other, is given idle ones."""
-    count, allocated = step.options.get("nodes"), header.options.get("nodes")
+    count, allocated = step.options.get("nodes"), script.header.get("nodes")
     if not count or "overlap" in step.options or "nodelist" in step.options:
         return False
     return count.literal != (allocated.literal if allocated else "1")

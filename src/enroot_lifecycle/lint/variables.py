@@ -96,7 +96,8 @@ class Variables:
             words = [*before, *self.expand(word.items)]
             index = index or next((item.text for item in word.items if item.text.startswith("[")), "")
         else:
-            value = self.expand_whole(_with_home(word.after(match.end())))
+            # In an assignment, blanks split nothing.
+            value = _joined(self._fields(_with_home(word.after(match.end())), split=False), word.line)
             word = Word((match[0], *value.pieces), word.line)
             words = [Word((*(before[0].pieces if before else ()), *value.pieces), word.line), *before[1:]]
         self.set(name, [self._opaque(name)] if index else words)
@@ -104,10 +105,6 @@ class Variables:
 
     def expand(self, words: Iterable[Word]) -> list[Word]:
         return [field for word in words for field in self._fields(word, split=True)]
-
-    def expand_whole(self, word: Word) -> Word:
-        """As in an assignment, where blanks split nothing."""
-        return _joined(self._fields(word, split=False), word.line)
 
     def _fields(self, word: Word, split: bool) -> list[Word]:
         fields = [Word((), word.line)]

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 
     severity: str
     symptom: str
-    fix: str
+    fix: str = ""
 
 
 warning, critical = partial(Problem, "warning"), partial(Problem, "critical")

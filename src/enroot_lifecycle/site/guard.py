@@ -8,7 +8,6 @@ from pathlib import Path
 import jinja2
 
 from enroot_lifecycle.config.resources import shipped
-from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.site import rooted
 
 # Outside every hook directory, where a copy would be run.
@@ -30,10 +29,7 @@ def text(path: str, hidden: Sequence[str]) -> bytes:
 
 
 def is_guard(root: Path, path: str) -> bool:
-    try:
-        return MARKER in rooted.read_bytes(root, path)
-    except BadInput:
-        return False
+    return MARKER in rooted.peek(root, path)
 
 
 def original(root: Path, path: str) -> str:

@@ -3,16 +3,14 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.site import rooted
 from enroot_lifecycle.site.includes import BYTE_ORDER_MARK, Includes, Setting
 from enroot_lifecycle.site.slurm_conf import SlurmConf
 
 PLUGIN_DIRECTORIES = ("/usr/local/lib/slurm", "/usr/lib64/slurm", "/usr/lib/*/slurm*", "/usr/lib/slurm")
-MAX_PLUGIN_BYTES = 64 << 20
 YES, NO = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
 # Each option's values, where they are fixed, and the release that brought it.
 OPTIONS: dict[str, tuple[tuple[str, ...], tuple[int, int]]] = {
@@ -57,7 +55,7 @@ class Plugstack:
     path: str
     pyxis: Pyxis | None
     faults: list[tuple[Setting, str]]  # lines that Slurm passes over or Pyxis refuses, and why
-    others: list[Setting] = field(default_factory=list)  # the lines of the other plugins
+    others: list[Setting]  # the lines of the other plugins
 
     @property
     def spoiled(self) -> bool:
@@ -70,28 +68,30 @@ def read(conf: SlurmConf, root: Path) -> Plugstack:
     path = conf.beside(named.value if named else "plugstack.conf")
     pyxis, faults, others = None, [], []
     for entry, words in _entries(Includes(root), path, "") if rooted.exists(root, path) else ():
-        if entry.key.startswith(BYTE_ORDER_MARK):
-            faults.append(
-                (entry, "a byte-order mark makes Slurm pass over this line; save the file without one")
-            )
-        elif any(word.endswith("\r") for word in words):
-            faults.append(
-                (entry, "Slurm keeps the CR of this line's CRLF; save the file with Unix line ends")
-            )
-        elif entry.key not in ("required", "optional") or not entry.value:
-            faults.append((entry, "Slurm takes only required, optional or include, and then a path"))
-        elif "pyxis" in posixpath.basename(entry.value) and not pyxis:
+        if why := _why_passed_over(entry, words):
+            faults.append((entry, why))
+        elif "pyxis" not in posixpath.basename(entry.value):
+            others.append(entry)
+        elif not pyxis:
             plugin = _find_plugin(entry.value, conf, root)
             pyxis = Pyxis(entry, plugin, _version(root, plugin) if plugin else None)
             faults += [(entry, why) for word in words[2:] if (why := _refusal(word, pyxis.version))]
-        elif "pyxis" not in posixpath.basename(entry.value):
-            others.append(entry)
     return Plugstack(path, pyxis, faults, others)
+
+
+def _why_passed_over(entry: Setting, words: list[str]) -> str | None:
+    if entry.key.startswith(BYTE_ORDER_MARK):
+        return "a byte-order mark makes Slurm pass over this line; save the file without one"
+    if any(word.endswith("\r") for word in words):
+        return "Slurm keeps the CR of this line's CRLF; save the file with Unix line ends"
+    if entry.key not in ("required", "optional") or not entry.value:
+        return "Slurm takes only required, optional or include, and then a path"
+    return None
 
 
 def has_job_prolog(entry: Setting, conf: SlurmConf, root: Path) -> bool:
     plugin = _find_plugin(entry.value, conf, root)
-    return bool(plugin and b"slurm_spank_job_prolog\0" in _contents(root, plugin))
+    return bool(plugin and b"slurm_spank_job_prolog\0" in rooted.peek(root, plugin))
 
 
 def _entries(includes: Includes, path: str, place: str) -> Iterator[tuple[Setting, list[str]]]:
@@ -120,15 +120,8 @@ def _find_plugin(name: str, conf: SlurmConf, root: Path) -> str | None:
     return None
 
 
-def _contents(root: Path, plugin: str) -> bytes:
-    try:
-        return rooted.read_bytes(root, plugin, MAX_PLUGIN_BYTES)
-    except BadInput:
-        return b""
-
-
 def _version(root: Path, plugin: str) -> tuple[int, ...] | None:
-    contents = _contents(root, plugin)
+    contents = rooted.peek(root, plugin)
     # Before 0.17, the message is a format, and the number a string of its own.
     if b"pyxis: version v%s" in contents:
         found = re.search(rb"(?<![\d.])(0)\.(\d\d?)\.(\d\d?)\0", contents)

@@ -11,6 +11,7 @@ from enroot_lifecycle.errors import BadInput, explain
 from enroot_lifecycle.linux.paths import walk
 
 MAX_BYTES = 4 << 20
+MAX_PROGRAM_BYTES = 64 << 20
 
 
 def under(root: Path, path: str) -> Path:
@@ -95,6 +96,14 @@ def read_bytes(root: Path, path: str, limit: int = MAX_BYTES) -> bytes:
     if len(data) > limit:
         raise BadInput(f"{path}: is larger than {limit >> 20} MiB", "check that this is the right file")
     return data
+
+
+def peek(root: Path, path: str) -> bytes:
+    """For a search in a file that may be a program. Empty if it cannot be read."""
+    try:
+        return read_bytes(root, path, MAX_PROGRAM_BYTES)
+    except BadInput:
+        return b""
 
 
 def read_text(root: Path, path: str) -> str:

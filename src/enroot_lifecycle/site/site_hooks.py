@@ -80,16 +80,12 @@ def _called_by(script: str, root: Path) -> Iterator[str]:
                 yield from rooted.glob(root, rooted.tidy(root, pattern))
 
 
-def conflicts(conf: SlurmConf, root: Path, settings: Settings | None = None) -> list[Conflict]:
-    """One for each script. The paths are those of enroot.conf, and of `settings` if given."""
-    sites = managed = _enroot_paths(root, settings.enroot.program if settings else None)
-    ours, stores = [], []
-    if settings:
-        paths = settings.paths
-        managed = [paths.runtime, paths.cache, paths.data]
-        stores = store_places(paths)
-        # A script may spare the data path, and still reach a store that lies above it.
-        ours = [paths.state, choose_place(paths, MountTable()) if root == Path("/") else stores[0]]
+def conflicts(conf: SlurmConf, root: Path, settings: Settings) -> list[Conflict]:
+    """One for each script. The paths are those of enroot.conf, and of `settings`."""
+    paths, sites = settings.paths, _enroot_paths(root, settings.enroot.program)
+    managed, stores = [paths.runtime, paths.cache, paths.data], store_places(paths)
+    # A script may spare the data path, and still reach a store that lies above it.
+    ours = [paths.state, choose_place(paths, MountTable()) if root == Path("/") else stores[0]]
     found = []
     for hook in HOOKS:
         for path in scripts_run(conf, hook, root):

@@ -2,18 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.site import enroot_conf, plugstack, rooted, slurm_conf
 from enroot_lifecycle.stack import slurmd
 
 # By the number in libslurm's name, which every release raises.
 SLURM_RELEASES = {36: (20, 11), 37: (21, 8), 38: (22, 5), 39: (23, 2), 40: (23, 11), 41: (24, 5)}
-MAX_LIBRARY_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -41,17 +37,14 @@ def read_slurm(root: Path, path: str, bin_dir: str | None = None) -> slurm_conf.
 
 def find_bin_dir(root: Path, conf: slurm_conf.SlurmConf, preferred: str | None = None) -> str | None:
     """The directory that holds squeue."""
-
-    def directories() -> Iterator[str]:
-        yield from filter(None, [preferred])
-        for each in slurmd.running() if root == Path("/") else ():
-            yield posixpath.normpath(f"{each.program}/../../bin")
-        if plugins := conf.get("PluginDir"):
-            yield posixpath.normpath(plugins.value.split(":")[0] + "/../../bin")
-        yield posixpath.normpath(conf.beside("../bin")).replace("/etc/bin", "/usr/bin")
-        yield from ("/usr/local/bin", "/usr/bin", "/opt/slurm/bin")
-
-    return next((each for each in directories() if rooted.is_executable(root, f"{each}/squeue")), None)
+    directories = [preferred] if preferred else []
+    if root == Path("/"):
+        directories += [posixpath.normpath(f"{each.program}/../../bin") for each in slurmd.running()]
+    if plugins := conf.get("PluginDir"):
+        directories.append(posixpath.normpath(plugins.value.split(":")[0] + "/../../bin"))
+    directories.append(posixpath.normpath(conf.beside("../bin")).replace("/etc/bin", "/usr/bin"))
+    directories += ["/usr/local/bin", "/usr/bin", "/opt/slurm/bin"]
+    return next((each for each in directories if rooted.is_executable(root, f"{each}/squeue")), None)
 
 
 def _release(root: Path, bin_dir: str) -> tuple[int, int] | None:
@@ -65,9 +58,6 @@ def _release(root: Path, bin_dir: str) -> tuple[int, int] | None:
         return SLURM_RELEASES.get(min(max(numbers), max(SLURM_RELEASES)))
     # Debian's slurmd does without the numbered library.
     for path in libraries("slurm*/libslurmfull.so"):
-        with suppress(BadInput):
-            if found := re.search(
-                rb"\0(\d\d)\.(\d\d)\.\d+\0", rooted.read_bytes(root, path, MAX_LIBRARY_BYTES)
-            ):
-                return int(found[1]), int(found[2])
+        if found := re.search(rb"\0(\d\d)\.(\d\d)\.\d+\0", rooted.peek(root, path)):
+            return int(found[1]), int(found[2])
     return None
