@@ -31,7 +31,7 @@ def from_the_sites_cache(product, tree):
 
 def from_a_teams_cache(product, tree):
     with Lab(nodes=2, plugstack=IMPORTER) as lab:
-        image = Registry(lab).push(tree, "large:1")
+        image = (registry := Registry(lab)).push(tree, "large:1")
         rules = {"cache": f"{lab.shared}/team-$(id -g)"}
         serve(lab, product, images=rules, store={"budget": "90%"}, pyxis={"importer": True})
         team = [user._replace(gid=BEN.gid) for user in USERS]
@@ -41,5 +41,6 @@ def from_a_teams_cache(product, tree):
         assert [lab.wait(each, timeout=1800) for each in jobs] == ["COMPLETED"] * 30
         lines = [line for node in lab.nodes for line in lab.syslog(node) if "fetched an image" in line]
         assert len(lines) == 30, "a job went past the cache"
-        imports = sum(": imported (" in line for line in lines)
-        result("Imports for 30 jobs of 3 users on 2 nodes, with a team's cache", imports, "images", 1, 1, "")
+        downloads = [line for line in registry.requests("/blobs/") if line.startswith("GET")]
+        work = "Downloads for 30 jobs of 3 users on 2 nodes, with a team's cache"
+        result(work, len(downloads), "the image's blobs", len(set(downloads)), 1, "")
