@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from enroot_lifecycle.images import delivery
+from enroot_lifecycle.images import cache_layout
 from enroot_lifecycle.images.unprivileged import UIDS
 from harness.product import entries_on, finish_job, leftovers, logged, network_directory, serve, start_job
 from harness.registry import REAL
@@ -158,7 +158,7 @@ def test_in_an_outage_no_way_in_takes_an_old_image_unless_allowed(cluster, produ
     filled = (
         share(cluster, image) if cache == "site" else pull(cluster, image, BEN if cache == "team" else ANA)
     )
-    pinned = image.replace(":latest", f"@{delivery.digest_of(filled.stdout.strip())}")
+    pinned = image.replace(":latest", f"@{cache_layout.digest_of(filled.stdout.strip())}")
     push("two")
     registry.fail(429)
 

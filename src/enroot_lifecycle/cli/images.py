@@ -5,8 +5,7 @@ import click
 from enroot_lifecycle import text
 from enroot_lifecycle.cleanup.status_words import ago
 from enroot_lifecycle.cli import common
-from enroot_lifecycle.images.cache_directory import digest_in
-from enroot_lifecycle.images.cache_layout import FILE
+from enroot_lifecycle.images.cache_layout import FILE, digest_in
 from enroot_lifecycle.job.context import UserContext, site_of
 from enroot_lifecycle.policy.facts import Item
 

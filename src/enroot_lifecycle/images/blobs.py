@@ -11,9 +11,9 @@ from typing import IO
 
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.images import leases
 from enroot_lifecycle.images.cache import Cache, Lease
-from enroot_lifecycle.images.cache_directory import digest_in
-from enroot_lifecycle.images.cache_layout import BLOB
+from enroot_lifecycle.images.cache_layout import blob_key, digest_of
 from enroot_lifecycle.images.layer_list import BadLayer
 from enroot_lifecycle.images.oci import Repository
 from enroot_lifecycle.images.registry import Registry
@@ -28,19 +28,14 @@ from enroot_lifecycle.text import is_number
 Take = Callable[[IO[bytes]], Iterator[int]]
 
 
-def key_of(digest: str) -> str:
-    return f"{BLOB}-{digest.replace(':', '-')}"
-
-
 class Blobs:
     def __init__(
         self, settings: Settings, cache: Cache, registry: Registry, reference: Reference, listed_in: str
     ) -> None:
         """`listed_in` is the path of the image's list in the cache."""
         self.cache, self.registry, self.reference = cache, registry, reference
-        self._version = digest_in(os.path.basename(os.path.dirname(listed_in))) or reference.version
+        self._version = digest_of(listed_in) or reference.version
         self.downloaded: dict[str, int] = {}  # how many bytes so far, by digest
-        self._called_off = False
         # On the node's own disk, a copy would only double what a lasting store holds.
         is_shared = not MountTable().is_local(os.path.realpath(cache.directory))
         self.keeps_them = is_shared or keeps_no_idle_entry(settings)
@@ -50,31 +45,29 @@ class Blobs:
         return self.registry.repository(self.reference.replace(version=self._version))
 
     def connections(self) -> int:
-        return (
-            max(1, int(limit))
-            if is_number(limit := self.repository.settings.get("ENROOT_MAX_CONNECTIONS", ""))
-            else 1
-        )
+        limit = self.repository.settings.get("ENROOT_MAX_CONNECTIONS", "")
+        return max(1, int(limit)) if is_number(limit) else 1
 
     def call_off(self) -> None:
-        self._called_off = True
         self.repository.call_off()
 
     def file(self, digest: str) -> str:
         """Where the cache has it, if it does."""
-        return self.cache.own.file(key_of(digest))
+        return self.cache.own.file(blob_key(digest))
 
     def keep(self, digest: str, lease: Lease, arrived: str | None = None) -> None:
         """In the cache. It is downloaded, unless another host has sent it as the file `arrived`."""
         fill = (lambda path, _: os.rename(arrived, path)) if arrived else partial(self._fill, digest)
         source = f"a layer of {self.reference}"
-        self.cache.own.add(key_of(digest), fill, source, lease, self.registry.deadline, self._go_on)
+        self.cache.own.add(blob_key(digest), fill, source, lease, self.registry.deadline, self._go_on)
 
     def release(self, digest: str, lease: Lease, drop: bool = False) -> None:
-        self.cache.own.release_one(key_of(digest), lease, drop)
+        leases.release(entry := self.cache.own.entry(blob_key(digest)), lease)
+        if drop:
+            self.cache.own.evict(entry)
 
     @contextmanager
-    def opened(self, digest: str) -> Iterator[Callable[[Take], None]]:
+    def opened(self, digest: str) -> Iterator[Callable[[Take], object]]:
         """Yields what hands the layer's bytes over. With a shared cache, they are in it by then."""
         if not (self.keeps_them or os.path.exists(self.file(digest))):
             yield partial(self._download, digest)
@@ -83,7 +76,7 @@ class Blobs:
         try:
             self.keep(digest, lease)
             with open(self.file(digest), "rb") as file:
-                yield lambda take: _drain(take(file))
+                yield lambda take: sum(take(file))
         finally:
             self.release(digest, lease)
 
@@ -94,12 +87,12 @@ class Blobs:
             while chunk := file.read(pipes.BYTES):
                 hasher.update(chunk)
             if f"sha256:{hasher.hexdigest()}" != digest:
-                clear(self.cache.own.entry(key_of(digest)))
+                clear(self.cache.own.entry(blob_key(digest)))
                 return True
         return False
 
     def _go_on(self, _: str) -> None:
-        if self._called_off:
+        if self.repository.called_off:
             raise Failure("another layer has failed")
 
     def _download(self, digest: str, take: Take) -> None:
@@ -125,8 +118,3 @@ class Blobs:
             raise BadLayer(
                 f"what the registry sent for the layer {digest} has another hash", "push the image again"
             )
-
-
-def _drain(counts: Iterator[int]) -> None:
-    for _ in counts:
-        pass

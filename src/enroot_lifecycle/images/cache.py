@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
+from functools import partial
 
 from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.config.template import is_personal
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution, digest_in, key_of, name_of
-from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, LIST, PIN
+from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution, name_of
+from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, PIN, digest_in, key_of, list_key
 from enroot_lifecycle.images.leases import Lease as Lease
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.images.site_cache import Cached as Cached
@@ -30,8 +31,8 @@ class NotCached(Failure):
     """And the caller may not import it."""
 
 
-def _short(text: str) -> str:
-    return digest(text, 24)
+def _once_key(holder: str) -> str:
+    return f"once-{digest(holder, 24)}"
 
 
 def _read_link(path: str) -> str | None:
@@ -62,7 +63,7 @@ class Cache:
         registry: Registry,
         lease: Lease,
         job: int | None,
-        may_import: bool,
+        may_import: bool = True,
         refresh: bool = False,
         layers: bool = False,
     ) -> Cached:
@@ -70,20 +71,21 @@ class Cache:
 
         With `layers`, an image that no cache has as a file is not imported: the result is a `LayerList`.
         """
-        search = _Search(self, reference, registry, lease, may_import, refresh, layers)
+        search = _Search(self, reference, registry, lease, may_import, layers)
+        stale_for = 0 if refresh else self.rules.stale_for
         if job:
             self.leave_marker(LEASED, job)
         if not job or search.obstacle:
-            return search.latest()[1]
+            return search.latest(stale_for)[1]
         # The first node of a job to have the image decides what the tag means for them all.
-        pin = f"{self.directory}/{PIN}{job}.{search.name}"
+        pin = f"{self.directory}/{PIN}{job}.{name_of(reference)}"
         if key := _read_link(pin):
             if _is_recent(pin, PIN_SECONDS):
                 return search.obtain(key)
             files.remove(pin)
         if not lease.job:
             self._drop_pins(set())
-        key, cached = search.latest()
+        key, cached = search.latest(stale_for)
         try:
             if not reference.digest or key.startswith(IN_SITE):
                 os.symlink(key, pin)
@@ -104,11 +106,7 @@ class Cache:
         elif found:
             key, confirmed = found[0].key.removeprefix(IN_SITE), found[0].confirmed
             found = [Resolution(key=place + key, confirmed=confirmed) for place in (IN_SITE, "")]
-        return [
-            resolution
-            for resolution in found
-            if self._has(resolution.key) or (layers and self._has(f"{LIST}-{resolution.key}"))
-        ]
+        return [each for each in found if self._has(each.key) or (layers and self._has(list_key(each.key)))]
 
     def _has(self, key: str) -> bool:
         cache = self.site if key.startswith(IN_SITE) else self.own
@@ -117,9 +115,10 @@ class Cache:
     def get_once(self, uri: str, registry: Registry, lease: Lease) -> Cached:
         """For an image of a local daemon, which has no digest to ask for. It goes with its lease."""
         self.make_directory()
-        key = f"once-{_short(lease.holder)}"
+        key, fetch = _once_key(lease.holder), partial(registry.fetch, uri)
         clear(self.own.entry(key))
-        return Cached(how=self.own.add_image(key, uri, uri, registry, lease), path=self.own.file(key))
+        how = self.own.add(key, fetch, uri, lease, registry.deadline, registry.on_phase)
+        return Cached(path=self.own.file(key), how=how)
 
     def hold(self, entry: str, job: int) -> None:
         """Lease an entry by its real path, if it is in one of the caches that the job's epilog visits."""
@@ -131,7 +130,7 @@ class Cache:
     def release(self, holder: str) -> None:
         self._release(Lease(holder=holder, seconds=0))
         with suppress(PermissionError):
-            clear(self.own.entry(f"once-{_short(holder)}"))
+            clear(self.own.entry(_once_key(holder)))
 
     def end_job(self, job: int) -> None:
         """Its leases from this node go, and its pins with the last node's."""
@@ -147,13 +146,9 @@ class Cache:
         return jobs
 
     def _drop_pins(self, leasing: set[str], ended: str = "") -> None:
-        for name in files.names_in(self.directory):
+        for name in (name for name in files.names_in(self.directory) if name.startswith(PIN)):
             path, job = f"{self.directory}/{name}", name.removeprefix(PIN).partition(".")[0]
-            if (
-                name.startswith(PIN)
-                and job not in leasing
-                and (job == ended or not _is_recent(path, PIN_SECONDS))
-            ):
+            if job not in leasing and (job == ended or not _is_recent(path, PIN_SECONDS)):
                 files.remove(path)
 
     def _marker(self, marker: str, job: int) -> str:
@@ -218,12 +213,10 @@ class _Search:
         registry: Registry,
         lease: Lease,
         may_import: bool,
-        refresh: bool,
         layers: bool,
     ) -> None:
         self.cache, self.own, self.reference, self.registry = cache, cache.own, reference, registry
-        self.lease, self.may_import, self.refresh = lease, may_import, refresh
-        self.name, self.layers = name_of(reference), layers
+        self.lease, self.may_import, self.layers = lease, may_import, layers
         self.warning = ""
         # The site's cache serves even where the user can have none.
         self.obstacle: Failure | None = None
@@ -234,34 +227,25 @@ class _Search:
                 raise
             self.obstacle = error
 
-    def latest(self) -> tuple[str, Cached]:
-        known = [
-            each
-            for each in self.cache.resolutions(self.reference, self.layers)
-            if each.key.startswith(IN_SITE) or not self.obstacle
-        ]
+    def latest(self, stale_for: float) -> tuple[str, Cached]:
+        """The image and its key. In an outage, one that was confirmed within `stale_for` may stand in."""
+        known = self.cache.resolutions(self.reference, self.layers)
+        if self.obstacle:
+            known = [each for each in known if each.key.startswith(IN_SITE)]
         # A digest never moves.
-        if self.reference.digest and (found := self._first_of(known)):
-            return found[0].key, found[1]
-        stand_ins = [each for each in known if self._may_stand_in(each)]
+        for each in known if self.reference.digest else ():
+            if cached := self._take(each.key):
+                return each.key, cached
+        stand_ins = [each for each in known if each.age() < stale_for]
         try:
             return self._current(patient=not stand_ins)
         except PassingFault as fault:
-            if not (found := self._first_of(stand_ins)):
-                raise
-            resolution, cached = found
-            age = duration(max(0, round(time.time() - resolution.confirmed)))
-            warning = (
-                f"{fault.message}, so the cached image is used; its tag may have moved in the last {age}"
-            )
-            return resolution.key, Cached(path=cached.path, how=f"warning: {warning}", warning=warning)
-
-    def _may_stand_in(self, resolution: Resolution) -> bool:
-        # Another node's clock may be ahead of ours.
-        return not self.refresh and max(0, time.time() - resolution.confirmed) < self.cache.rules.stale_for
-
-    def _first_of(self, resolutions: list[Resolution]) -> tuple[Resolution, Cached] | None:
-        return next(((each, cached) for each in resolutions if (cached := self._take(each.key))), None)
+            for each in stand_ins:
+                if cached := self._take(each.key):
+                    risk = f"its tag may have moved in the last {duration(round(each.age()))}"
+                    warning = f"{fault.message}, so the cached image is used; {risk}"
+                    return each.key, Cached(path=cached.path, how=f"warning: {warning}", warning=warning)
+            raise
 
     def _current(self, patient: bool) -> tuple[str, Cached]:
         exact = self.reference.digest
@@ -294,7 +278,7 @@ class _Search:
     def _take(self, key: str) -> Cached | None:
         if key.startswith(IN_SITE):
             return self._from_site(key.removeprefix(IN_SITE))
-        for held in (key, f"{LIST}-{key}") if self.layers else (key,):
+        for held in (key, list_key(key)) if self.layers else (key,):
             if self.own.lease(held, self.lease, str(self.reference)):
                 return self._own(held, "from the cache")
         return None
@@ -308,11 +292,13 @@ class _Search:
             return cached
         if not self.may_import:
             raise NotCached("it is not in the cache, and the prolog may not import", "run `pull` first")
-        uri, source = self.reference.uri(digest_in(key)), str(self.reference)
+        uri, source, registry = self.reference.uri(digest_in(key)), str(self.reference), self.registry
         if self.layers:
-            self.own.add_image(key := f"{LIST}-{key}", uri, source, self.registry, self.lease, patient)
-            return self._own(key, "downloaded its manifest")
-        return self._own(key, self.own.add_image(key, uri, source, self.registry, self.lease, patient))
+            key, fetch = list_key(key), partial(registry.list_layers, uri, source, patient=patient)
+        else:
+            fetch = partial(registry.fetch, uri, patient=patient)
+        how = self.own.add(key, fetch, source, self.lease, registry.deadline, registry.on_phase, patient)
+        return self._own(key, "downloaded its manifest" if self.layers else how)
 
     def _own(self, key: str, how: str) -> Cached:
         if self.warning:

@@ -10,21 +10,10 @@ from contextlib import suppress
 
 from enroot_lifecycle.config.settings import in_bytes
 from enroot_lifecycle.errors import Failure, TimedOut
-from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_layout import (
-    BLOB,
-    ENTRY,
-    FILE,
-    IMPORT,
-    LIST,
-    PIN,
-    REFERENCE,
-    TAG,
-    describe_entry,
-)
+from enroot_lifecycle.images import cache_layout, leases
+from enroot_lifecycle.images.cache_layout import ENTRY, FILE, IMPORT, PIN, REFERENCE, TAG, file_name
 from enroot_lifecycle.images.import_lock import ImportLock
 from enroot_lifecycle.images.leases import Lease
-from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import TRASH
@@ -34,28 +23,16 @@ from enroot_lifecycle.policy.collect import mark_cached, victims
 from enroot_lifecycle.policy.facts import Item
 from enroot_lifecycle.stack.enroot import PassingFault
 from enroot_lifecycle.stack.reference import Reference
-from enroot_lifecycle.text import digest as hash_of
+from enroot_lifecycle.text import digest
 from enroot_lifecycle.value import Value
 
 IMPORTED = "imported"
-
-
-def key_of(digest: str) -> str:
-    return f"{os.uname().machine}-{digest.replace(':', '-')}"
-
-
-def _file_name(key: str) -> str:
-    return kind if (kind := key.partition("-")[0]) in (LIST, BLOB) else FILE
-
-
-def digest_in(key: str) -> str | None:
-    """None for an image that an earlier release cached with no digest, or that a local daemon gave."""
-    exact = key.partition("-sha256-")[2]
-    return f"sha256:{exact}" if exact else None
+# What a name stands for, by how it starts.
+KINDS = {ENTRY: "pulled", PIN: "pin", IMPORT: "staging", TRASH: "trash", files.TEMPORARY: "trash"}
 
 
 def name_of(reference: Reference) -> str:
-    return hash_of(f"{os.uname().machine} {reference}", 24)
+    return digest(f"{os.uname().machine} {reference}", 24)
 
 
 class Resolution(Value):
@@ -63,6 +40,10 @@ class Resolution(Value):
 
     key: str
     confirmed: float
+
+    def age(self) -> float:
+        # Another node's clock may be ahead of ours.
+        return max(0, time.time() - self.confirmed)
 
 
 class CacheDirectory:
@@ -74,7 +55,7 @@ class CacheDirectory:
         return f"{self.directory}/{ENTRY}{key}"
 
     def file(self, key: str) -> str:
-        return f"{self.entry(key)}/{_file_name(key)}"
+        return f"{self.entry(key)}/{file_name(key)}"
 
     def resolution(self, reference: Reference) -> Resolution | None:
         link = f"{self.directory}/{TAG}{name_of(reference)}"
@@ -107,19 +88,16 @@ class CacheDirectory:
             # A purge of old files on a scratch file system leaves the directory.
             clear(self.entry(key))
             return False
-        # An earlier release made no such link.
-        with suppress(OSError):
-            os.symlink(source, f"{self.entry(key)}/{REFERENCE}")
+        cache_layout.convert_entry(self.entry(key), source)
         return True
+
+    def lease_directories(self) -> list[str]:
+        entries = [name for name in files.names_in(self.directory) if name.startswith(ENTRY)]
+        return [self.leases_of(f"{self.directory}/{name}") for name in entries]
 
     def release(self, lease: Lease) -> set[str]:
         """Returns the jobs that still have a lease on any image."""
-        entries = [name for name in files.names_in(self.directory) if name.startswith(ENTRY)]
-        return {
-            job
-            for name in entries
-            for job in leases.release(self.leases_of(f"{self.directory}/{name}"), lease)
-        }
+        return {job for directory in self.lease_directories() for job in leases.release(directory, lease)}
 
     def add(
         self,
@@ -150,7 +128,7 @@ class CacheDirectory:
                     continue
                 try:
                     if not os.path.exists(self.file(key)):
-                        fetch(file := f"{lock.work}/{_file_name(key)}", lock.beat)
+                        fetch(file := f"{lock.work}/{file_name(key)}", lock.beat)
                         _complete(file, source)
                         finish(lock.work)
                         # Leased from the start, or another import's trimming could take it.
@@ -168,42 +146,20 @@ class CacheDirectory:
             self.trim()
         return how
 
-    def add_image(
-        self,
-        key: str,
-        uri: str,
-        source: str,
-        registry: Registry,
-        lease: Lease,
-        patient: bool = True,
-        finish: Callable[[str], None] = lambda _: None,
-    ) -> str:
-        def fetch(file: str, beat: Callable[[], None]) -> None:
-            if _file_name(key) == LIST:
-                return registry.list_layers(uri, source, file, patient)
-            registry.fetch(uri, file, beat, patient)
-
-        return self.add(key, fetch, source, lease, registry.deadline, registry.on_phase, patient, finish)
-
-    def release_one(self, key: str, lease: Lease, evict: bool) -> None:
-        leases.release(self.leases_of(self.entry(key)), lease)
-        if evict:
-            self._evict(self.entry(key))
-
     def images(self) -> list[Item]:
         """The squashfs files."""
         pulled = (item for item in self._items() if item.kind == "pulled")
-        return [item for item in pulled if _file_name(item.name.removeprefix(ENTRY)) == FILE]
+        return [item for item in pulled if file_name(item.name.removeprefix(ENTRY)) == FILE]
 
     def trim(self) -> None:
         budget = in_bytes(self.budget, space_at(self.directory).capacity)
         for decision in victims(mark_cached(self._items(), time.time()), budget, "the image cache"):
             if decision.item.kind == "pulled":
-                self._evict(decision.item.path)
+                self.evict(decision.item.path)
             else:
                 clear(decision.item.path)
 
-    def _evict(self, entry: str) -> None:
+    def evict(self, entry: str) -> None:
         """Once its name is gone nobody can lease it, so a second look then is the last word."""
         with suppress(OSError):
             aside = to_trash(entry, Deadline(CLEAR_SECONDS))
@@ -215,24 +171,19 @@ class CacheDirectory:
     def _items(self) -> list[Item]:
         items = []
         for name in files.names_in(self.directory):
-            with suppress(FileNotFoundError, PermissionError):
-                items.append(self._describe(name))
-        return [item for item in items if item]
+            if kind := next((kind for prefix, kind in KINDS.items() if name.startswith(prefix)), None):
+                with suppress(FileNotFoundError, PermissionError):
+                    items.append(self._describe(kind, name))
+        return items
 
-    def _describe(self, name: str) -> Item | None:
-        kinds = {ENTRY: "pulled", PIN: "pin", IMPORT: "staging", TRASH: "trash", files.TEMPORARY: "trash"}
-        if not (kind := next((kind for prefix, kind in kinds.items() if name.startswith(prefix)), None)):
-            return None
+    def _describe(self, kind: str, name: str) -> Item:
         item = Item(kind=kind, uid=os.getuid(), directory=self.directory, name=name)
         if kind != "pulled":
             return item.replace(used=os.lstat(item.path).st_mtime)
-        entry = os.open(item.path, os.O_RDONLY)
-        try:
-            held = self.leases_of(item.path)
-            item = describe_entry(item, entry).replace(used=os.stat(held).st_mtime)
-            return item.replace(busy="a job has a lease on it") if leases.any_runs(held) else item
-        finally:
-            os.close(entry)
+        held = self.leases_of(item.path)
+        with files.Descriptor(item.path) as entry:
+            item = cache_layout.describe_entry(item, entry).replace(used=os.stat(held).st_mtime)
+        return item.replace(busy="a job has a lease on it") if leases.any_runs(held) else item
 
 
 def _complete(path: str, source: str) -> None:

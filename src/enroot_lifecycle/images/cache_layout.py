@@ -8,6 +8,9 @@ CACHE/v1/image.KEY/image.sqsh
          import.KEY/TOKEN/              the lock on an import, and its work
          tag.REFERENCE -> KEY           what the tag meant at the link's mtime
          pin.JOB.REFERENCE -> KEY       what it means for one job; site.KEY is in the site's cache
+
+This is also all that is known of earlier caches. Release 0.1 made no `reference`, and under enroot 3 it and
+release 0.2 numbered a tag's imports, so such a KEY holds no digest.
 """
 
 from __future__ import annotations
@@ -36,6 +39,42 @@ LEASED, DENIED = ".enroot-lifecycle-leased.{uid}.{job}", ".enroot-lifecycle-deni
 
 def cache_template(settings: Settings) -> str:
     return f"{settings.images.cache or f'{settings.paths.cache}/{BESIDE_LAYERS}'}/{VERSION}"
+
+
+def key_of(digest: str) -> str:
+    return f"{os.uname().machine}-{digest.replace(':', '-')}"
+
+
+def list_key(key: str) -> str:
+    return f"{LIST}-{key}"
+
+
+def blob_key(digest: str) -> str:
+    return f"{BLOB}-{digest.replace(':', '-')}"
+
+
+def file_name(key: str) -> str:
+    return kind if (kind := key.partition("-")[0]) in (LIST, BLOB) else FILE
+
+
+def is_list(file: str) -> bool:
+    return file.endswith(f"/{LIST}")
+
+
+def digest_in(key: str) -> str | None:
+    """None for a numbered import, and for an image that a local daemon gave."""
+    exact = key.partition("-sha256-")[2]
+    return f"sha256:{exact}" if exact else None
+
+
+def digest_of(file: str) -> str | None:
+    return digest_in(os.path.basename(os.path.dirname(file)))
+
+
+def convert_entry(entry: str, source: str) -> None:
+    """Only an entry's next use tells what its missing `reference` should say."""
+    with suppress(OSError):
+        os.symlink(source, f"{entry}/{REFERENCE}")
 
 
 def describe_entry(item: Item, entry: int) -> Item:

@@ -42,13 +42,8 @@ class Delivery(Registry):
             raise Absent
         os.rename(self._file, file)
 
-    def list_layers(self, uri: str, source: str, file: str, patient: bool) -> None:
-        self.fetch(uri, file, lambda: None)
-
-
-def digest_of(cached: str) -> str | None:
-    found = re.search(r"sha256-([0-9a-f]{64})", os.path.basename(os.path.dirname(cached)))
-    return f"sha256:{found[1]}" if found else None
+    def list_layers(self, uri: str, source: str, file: str, beat: Callable[[], None], patient: bool) -> None:
+        self.fetch(uri, file, beat)
 
 
 def reference_for(path: str, version: str) -> str:

@@ -14,7 +14,7 @@ from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.images import leases
 from enroot_lifecycle.images.cache import Cache, Cached, Lease
 from enroot_lifecycle.images.cache_layout import DENIED, cache_template
-from enroot_lifecycle.images.registry import Registry
+from enroot_lifecycle.images.registry import Registry, within_memory
 from enroot_lifecycle.images.site_cache import SiteCache
 from enroot_lifecycle.images.unprivileged import UnprivilegedRegistry
 from enroot_lifecycle.linux import programs
@@ -49,20 +49,6 @@ def naming(image: str) -> Iterator[reference.Reference]:
         # To the callers, TimedOut means that their own time is up.
         kind = Failure if isinstance(error, TimedOut) else type(error)
         raise kind(f"{wanted}: {error.message}", error.hint) from None
-
-
-def get(
-    cache: Cache,
-    registry: Registry,
-    image: str,
-    lease: Lease,
-    job: int | None,
-    may_import: bool = True,
-    refresh: bool = False,
-    layers: bool = False,
-) -> Cached:
-    with naming(image) as wanted:
-        return cache.get(wanted, registry, lease, job, may_import, refresh, layers)
 
 
 def share(settings: Settings, registry: Registry, image: str, group: int | None) -> Cached:
@@ -111,7 +97,8 @@ def leased_for(
 
     def work(lease: Lease) -> Cached:
         try:
-            return get(cache, registry, image, lease, job, may_import, layers=layers)
+            with naming(image) as wanted:
+                return cache.get(wanted, registry, lease, job, may_import, layers=layers)
         except Denied as error:
             if not job:
                 raise
@@ -139,16 +126,12 @@ def share_as(
     """For root, which may be squashed, and must not write where the account could have laid a link."""
     registry = _registry_for(account, settings, deadline)
     registry.on_phase = report
-    return Cached(
-        **as_user(
-            account,
-            lambda: share(settings, registry, image, group).as_dict(),
-            deadline,
-            f"fetching {reference.parse(image)}",
-            on_progress=on_phase,
-            limits=limits_of(settings),
-        )
-    )
+
+    def work() -> dict[str, Any]:
+        return share(settings, registry, image, group).as_dict()
+
+    doing, limits = f"fetching {reference.parse(image)}", limits_of(settings)
+    return Cached(**as_user(account, work, deadline, doing, on_progress=on_phase, limits=limits))
 
 
 def _registry_for(account: Account, settings: Settings, deadline: Deadline) -> Registry:
@@ -160,8 +143,6 @@ def _registry_for(account: Account, settings: Settings, deadline: Deadline) -> R
     }
     more = {"ENROOT_MAX_PROCESSORS": str(settings.precreate.cpus), "SLURM_JOB_UID": str(account.uid)}
     enroot = Enroot(settings.enroot.program, identity | more | enroot_paths(settings, account))
-    # Left alone, mksquashfs fills a quarter of the node's RAM. The site's own -mem comes later, and wins.
-    options = ["-mem", f"{limits_of(settings).memory // 4 >> 20}M", *settings.images.squash_options]
-    rules = settings.images.replace(squash_options=options)
+    rules = within_memory(settings.images, limits_of(settings).memory)
     # The child stops a little early, to clear away a partial import.
     return Registry(enroot, rules, deadline.changed(None, -min(deadline.left() / 4, 10)))

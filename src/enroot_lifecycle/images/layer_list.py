@@ -38,10 +38,8 @@ class LayerList(Value):
     sizes: Sequence[int]
 
     def head(self) -> bytes:
-        layers = " ".join(
-            f"{diff_id}:{count}" for diff_id, count in zip(self.diff_ids, self.sizes, strict=True)
-        )
-        return MAGIC + f"{self.shown}\n{layers}\n".encode()
+        layers = [f"{diff_id}:{count}" for diff_id, count in zip(self.diff_ids, self.sizes, strict=True)]
+        return MAGIC + f"{self.shown}\n{' '.join(layers)}\n".encode()
 
     def within_limits(self) -> LayerList:
         if len(self.diff_ids) > MAX_LAYERS:
@@ -67,9 +65,8 @@ def read(fd: int) -> LayerList | None:
         raise Failure("its list of layers is damaged")
     diff_ids, sizes = zip(*(layer.split(":") for layer in found[2].decode().split()), strict=True)
     path = os.readlink(f"/proc/self/fd/{fd}")
-    return LayerList(
-        path=path, shown=found[1].decode(), diff_ids=diff_ids, sizes=list(map(int, sizes))
-    ).within_limits()
+    layers = LayerList(path=path, shown=found[1].decode(), diff_ids=diff_ids, sizes=list(map(int, sizes)))
+    return layers.within_limits()
 
 
 def at(path: str) -> LayerList:

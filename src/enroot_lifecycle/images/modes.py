@@ -11,6 +11,7 @@ from enroot_lifecycle.images import squashfs
 from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.files import Descriptor
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.value import Value
 
@@ -82,17 +83,16 @@ def apply(found: Fixes) -> None:
 
     The image may be crafted, or have changed since it was listed. So the list only says where to look.
     """
-    top = os.open(".", os.O_PATH)
-    for directory, names in found.wrong.items():
-        os.chdir(top)
-        steps = directory.split("/")[1:]
-        for step in steps:
-            os.chdir(inner := os.open(_plain(step), os.O_PATH | NO_FOLLOW))
-            os.close(inner)
-        for name in names:
-            with suppress(FileNotFoundError):
-                _fix_one(_plain(name), len(steps) + 1)
-    os.close(top)
+    with Descriptor(".", os.O_PATH) as top:
+        for directory, names in found.wrong.items():
+            os.chdir(top)
+            steps = directory.split("/")[1:]
+            for step in steps:
+                with Descriptor(_plain(step), os.O_PATH | NO_FOLLOW) as inner:
+                    os.chdir(inner)
+            for name in names:
+                with suppress(FileNotFoundError):
+                    _fix_one(_plain(name), len(steps) + 1)
 
 
 def _plain(name: str) -> str:
@@ -103,13 +103,10 @@ def _plain(name: str) -> str:
 
 def _fix_one(name: str, depth: int) -> None:
     # Through a descriptor, so that the file that is judged is the one that is changed.
-    file = os.open(name, os.O_PATH | os.O_NOFOLLOW)
-    try:
+    with Descriptor(name, os.O_PATH | os.O_NOFOLLOW) as file:
         mode = os.fstat(file).st_mode
         if not (stat.S_ISLNK(mode) or stat.S_ISCHR(mode) or stat.S_ISBLK(mode)):
             os.chmod(f"/proc/self/fd/{file}", unpacked_mode(mode, depth))
-    finally:
-        os.close(file)
 
 
 def correct(tree: str, deadline: Deadline) -> None:

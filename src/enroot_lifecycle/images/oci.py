@@ -8,11 +8,11 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, Any
 
 from enroot_lifecycle.errors import TimedOut
@@ -36,6 +36,9 @@ MAX_DOCUMENT = 8 << 20
 # Between the attempts at a download that bring nothing.
 PAUSES = (1, 4)
 RANGE_IGNORED = 33
+ACCEPT = f"Accept: {', '.join(LISTS + MANIFESTS)}"
+# What a header in curl's config can hold between quotes.
+TOKEN = r"[!#-\[\]-~]+"
 
 
 class Answer(Value):
@@ -59,48 +62,33 @@ class Repository:
         self.settings = settings = enroot.settings(deadline)
         protocols = "http,https" if settings.get("ENROOT_ALLOW_HTTP") else "https"
         self._url = f"{protocols.partition(',')[0]}://{reference.registry}/v2/{reference.repository}"
-        self._curl = [
-            "curl",
-            *(["--disable"] if anonymous else []),
-            "--silent",
-            "--show-error",
-            "--location",
-            "--proto",
-            f"={protocols}",
-        ]
+        # curl takes --disable, which has it pass over the user's .curlrc, only as its first option.
+        self._curl = ["curl", "--disable"] if anonymous else ["curl"]
+        self._curl += ["--silent", "--show-error", "--location", "--proto", f"={protocols}"]
         self._curl += ["--connect-timeout", settings.get("ENROOT_CONNECT_TIMEOUT", "30")]
         self._curl += ["--speed-limit", "1", "--speed-time", str(stall_seconds)]
         self._authorization: str | None = None
         self._logging_in = threading.Lock()
-        self._running: set[subprocess.Popen[bytes]] = set()
-        self._called_off = False
+        self._running: set[Popen[bytes]] = set()
+        self.called_off = False
 
     def head(self, version: str) -> tuple[str | None, bool]:
         """Its digest, and whether it is a list of images. Docker Hub does not count this against a limit."""
         headers = self._get(f"manifests/{version}", "--head").headers
         digest = headers.get("docker-content-digest", "")
-        return digest if DIGEST.fullmatch(digest) else None, not headers.get("content-type", "").startswith(
-            MANIFESTS
-        )
+        is_list = not headers.get("content-type", "").startswith(MANIFESTS)
+        return digest if DIGEST.fullmatch(digest) else None, is_list
 
     def manifest(self, version: str) -> tuple[str, dict[str, Any]]:
         """That of this machine's image, chosen as enroot does, and its digest."""
         digest, found = self.document("manifests", version)
         if "manifests" not in found:
             return digest, found
-        try:
-            ours = [
-                e["digest"]
-                for e in found["manifests"]
-                if e.get("platform", {}).get("architecture") == architecture()
-            ]
-        except (AttributeError, KeyError, TypeError):
-            ours = []
-        if not (ours and DIGEST.fullmatch(str(ours[0]))):
+        if not DIGEST.fullmatch(ours := _for_this_machine(found["manifests"])):
             raise Unexplained(
                 f"the registry has no such image for {architecture()}", "check the name and the tag"
             )
-        return self.document("manifests", ours[0])
+        return self.document("manifests", ours)
 
     def document(self, kind: str, version: str) -> tuple[str, dict[str, Any]]:
         body = self._get(f"{kind}/{version}").body
@@ -148,7 +136,7 @@ class Repository:
 
     def call_off(self) -> None:
         """End the other threads' downloads."""
-        self._called_off = True
+        self.called_off = True
         for curl in list(self._running):
             curl.kill()
 
@@ -158,10 +146,7 @@ class Repository:
                 self._log_in(self._ask(f"{self._url}/manifests/{self.reference.version}", ["--head"], None))
 
     def _get(self, path: str, *options: str) -> Answer:
-        url, options = (
-            f"{self._url}/{path}",
-            (*options, "--header", f"Accept: {', '.join(LISTS + MANIFESTS)}"),
-        )
+        url, options = f"{self._url}/{path}", (*options, "--header", ACCEPT)
         if (answer := self._ask(url, options, self._authorization)).status == 401:
             self._log_in(answer)
             answer = self._ask(url, options, self._authorization)
@@ -175,12 +160,9 @@ class Repository:
             realm, query = fields.pop("realm"), [f"{name}={value}" for name, value in fields.items()]
             options = ["--get", *(word for each in query for word in ("--data-urlencode", each))]
             # As with enroot, curl looks for the host of the realm among the credentials.
-            said = _object_in(
-                _checked(self._ask(realm, options, None if netrc else _basic(user), netrc)).body
-            )
-            if re.fullmatch(
-                r"[!#-\[\]-~]+", token := str(said.get("token") or said.get("access_token") or "")
-            ):
+            answer = self._ask(realm, options, None if netrc else _basic(user), netrc)
+            said = _object_in(_checked(answer).body)
+            if re.fullmatch(TOKEN, token := str(said.get("token") or said.get("access_token") or "")):
                 self._authorization = f"Bearer {token}"
         elif scheme.lower() == "basic":
             line = re.search(rf"{self._machine}{re.escape(user)}\s+password\s+(\"[^\"]*\"|\S+)", netrc, re.M)
@@ -200,9 +182,9 @@ class Repository:
             netrc = ""
         known = re.findall(rf"{self._machine}(\S+)", netrc, re.M)
         user = self.reference.user or next(iter(known), "")
-        return user, "" if user not in known else self.enroot.credentials(
-            self.deadline
-        ) if "$" in netrc else netrc
+        if user not in known:
+            return user, ""
+        return user, self.enroot.credentials(self.deadline) if "$" in netrc else netrc
 
     def _ask(self, url: str, options: Sequence[str], authorization: str | None, netrc: str = "") -> Answer:
         with open(os.memfd_create("headers"), "rb") as headers:
@@ -216,11 +198,8 @@ class Repository:
             # Redirects and proxies have answers of their own before it.
             first, *lines = os.fsdecode(headers.read()).strip().rpartition("\r\n\r\n")[2].split("\r\n")
         found = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        return Answer(
-            status=int(code[1]) if (code := re.match(r"HTTP/\S+ (\d+)", first)) else 0,
-            headers=found,
-            body=body,
-        )
+        code = re.match(r"HTTP/\S+ (\d+)", first)
+        return Answer(status=int(code[1]) if code else 0, headers=found, body=body)
 
     @contextmanager
     def _run(
@@ -230,7 +209,7 @@ class Repository:
         authorization: str | None,
         netrc: str = "",
         fds: Sequence[int] = (),
-    ) -> Iterator[subprocess.Popen[bytes]]:
+    ) -> Iterator[Popen[bytes]]:
         """Secrets go by descriptor, since everybody can read a command line."""
         command, fds = [*self._curl, *options, "--max-time", f"{self.deadline.left() + 1:.0f}"], list(fds)
         header = authorization and f'header = "Authorization: {authorization}"'
@@ -240,23 +219,26 @@ class Repository:
                     held.callback(os.close, fd := os.memfd_create("secret"))
                     os.write(fd, os.fsencode(secret))
                     command, fds = [*command, option, f"/proc/self/fd/{fd}"], [*fds, fd]
-            streams: dict[str, Any] = {
-                "stdin": subprocess.DEVNULL,
-                "stdout": subprocess.PIPE,
-                "stderr": subprocess.PIPE,
-            }
-            environment = self.settings | {"LC_ALL": "C"}
-            curl = held.enter_context(
-                subprocess.Popen([*command, "--", url], env=environment, pass_fds=fds, **streams)
-            )
+            command, environment = [*command, "--", url], self.settings | {"LC_ALL": "C"}
+            curl = Popen(command, env=environment, pass_fds=fds, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+            held.enter_context(curl)
             held.callback(curl.kill)
             self._running.add(curl)
             held.callback(self._running.remove, curl)
-            if self._called_off:
+            if self.called_off:
                 curl.kill()
             yield curl
         if not self.deadline.left():
             raise TimedOut("timed out while talking to the registry", "fetch it ahead of time with `pull`")
+
+
+def _for_this_machine(images: Any) -> str:
+    """The digest of the first that fits, if any does."""
+    with suppress(AttributeError, KeyError, TypeError):
+        for image in images:
+            if image.get("platform", {}).get("architecture") == architecture():
+                return str(image["digest"])
+    return ""
 
 
 def _basic(login: str) -> str | None:

@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager, contextmanager
 
 from enroot_lifecycle.errors import BadInput, Failure, TimedOut
 from enroot_lifecycle.images import fetch
+from enroot_lifecycle.images.cache_layout import digest_of
+from enroot_lifecycle.images.file import SUPERBLOCK
 from enroot_lifecycle.images.import_lock import ImportLock
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.linux.replacement import replacing
 from enroot_lifecycle.stack.enroot import PassingFault
 from enroot_lifecycle.stack.reference import Reference
-from enroot_lifecycle.state.events import digest_in
 from enroot_lifecycle.text import digest as hash_of
 from enroot_lifecycle.value import Value
 
@@ -21,7 +22,6 @@ LOCK = ".enroot-lifecycle-pull."
 # The file's last block. No reader of squashfs looks past the size that the superblock gives, and unlike an
 # extended attribute or a file beside it, this lies on every file system and goes with every copy.
 STAMP, STAMP_BYTES = "enroot-lifecycle image 1", 4096
-SUPERBLOCK_BYTES = 96
 CHUNK_BYTES = 64 << 20
 
 
@@ -43,12 +43,10 @@ def pull(
         digest = wanted.digest or _ask(registry, wanted, refresh)
 
     def is_current() -> bool:
-        if not (held := origin_of(path)):
+        if not (digest and (held := origin_of(path))):
             return False
         # The digest of a list of images is not that of this machine's, under which a cache may have it.
-        return bool(digest) and (
-            held.digest == digest or (bool(wanted.digest) and held.reference == str(wanted))
-        )
+        return held.digest == digest or (bool(wanted.digest) and held.reference == str(wanted))
 
     if is_current():
         return False
@@ -56,7 +54,7 @@ def pull(
         if is_current():
             return False
         with cached_file() as file:
-            origin = Origin(reference=str(wanted), digest=digest_in(os.path.basename(os.path.dirname(file))))
+            origin = Origin(reference=str(wanted), digest=digest_of(file) or "")
             if origin == origin_of(path):
                 return False
             _copy(file, path, origin, registry.on_phase)
@@ -68,10 +66,8 @@ def _checked(output: str) -> str:
     path = os.path.realpath(output)
     if output.endswith("/") or (os.path.lexists(path) and not os.path.isfile(path)):
         raise BadInput(f"{output or 'an empty name'} is not a regular file", "give --output a file's name")
-    if not os.path.isdir(os.path.dirname(path)):
-        raise Failure(
-            f"cannot write {output}: there is no directory {os.path.dirname(path)}", "make it first"
-        )
+    if not os.path.isdir(directory := os.path.dirname(path)):
+        raise Failure(f"cannot write {output}: there is no directory {directory}", "make it first")
     return path
 
 
@@ -133,7 +129,7 @@ def _copy(file: str, path: str, origin: Origin, on_phase: Callable[[str], None])
 
 def _heading(fd: int) -> list[str]:
     # mksquashfs appends to an image in place, and that changes the superblock.
-    return [STAMP, os.uname().machine, os.pread(fd, SUPERBLOCK_BYTES, 0).hex()]
+    return [STAMP, os.uname().machine, os.pread(fd, SUPERBLOCK, 0).hex()]
 
 
 def origin_of(path: str) -> Origin | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from enroot_lifecycle.config.settings import Images
@@ -24,13 +24,24 @@ T = TypeVar("T")
 ZSTD, UNCOMPRESSED = "-comp zstd -Xcompression-level 1", "-noI -noD -noF -noX"
 
 
-def clear_leftovers(temp: str) -> None:
-    """Those of the user's killed imports. There may be no sweeper to take them."""
-    if not MountTable().is_local(os.path.realpath(temp)):
-        return
-    for path in (f"{temp}/{name}" for name in files.names_in(temp) if name.startswith(STAGING)):
-        with suppress(OSError, Failure), staging.held(path, Deadline(0), make=False):
+@contextmanager
+def scratch(temp: str, deadline: Deadline) -> Iterator[str]:
+    """A new directory in the temp path. Its lock tells a sweep that it is not yet a leftover."""
+    # Those of the user's killed imports go first. There may be no sweeper to take them.
+    if MountTable().is_local(os.path.realpath(temp)):
+        for path in (f"{temp}/{name}" for name in files.names_in(temp) if name.startswith(STAGING)):
+            with suppress(OSError, Failure), staging.held(path, Deadline(0), make=False):
+                clear(path)
+    with staging.held(path := f"{temp}/{STAGING}{os.urandom(8).hex()}", deadline):
+        try:
+            yield path
+        finally:
             clear(path)
+
+
+def within_memory(rules: Images, memory: int) -> Images:
+    """Left alone, mksquashfs fills a quarter of the node's RAM. The site's own -mem comes later, and wins."""
+    return rules.replace(squash_options=["-mem", f"{memory // 4 >> 20}M", *rules.squash_options])
 
 
 def _usable(directory: str | None) -> str | None:
@@ -86,15 +97,12 @@ class Registry:
 
         return self._retrying(ask, patient)
 
-    def list_layers(self, uri: str, source: str, file: str, patient: bool) -> None:
+    def list_layers(self, uri: str, source: str, file: str, beat: Callable[[], None], patient: bool) -> None:
         from enroot_lifecycle.images.manifest import write_list
 
         repository = self.repository(wanted := parse(uri))
-        self._attempt(
-            lambda more: write_list(repository, wanted.version, source, file, more["CURL_HOME"]),
-            self.temp(),
-            patient,
-        )
+        with scratch(self.temp(), self.deadline) as temp:
+            self._retrying(lambda: write_list(repository, wanted.version, source, file, temp), patient)
 
     def answered_at(self) -> float:
         """When what `digest` says was true."""
@@ -105,15 +113,24 @@ class Registry:
             beat()
             self.on_phase(phase)
 
-        def run(more: dict[str, str]) -> None:
+        def run() -> None:
             files.remove(file)
-            more["ENROOT_SQUASH_OPTIONS"] = self._squash_options(more["ENROOT_TEMP_PATH"])
-            if self._keeps_layers and _usable(self.setup.cache):
-                more["ENROOT_CACHE_PATH"] = self.setup.cache
-            self.enroot.run(["import", "--output", file, uri], self.deadline, more, tick)
+            self.enroot.run(["import", "--output", file, uri], self.deadline, variables, tick)
 
-        clear_leftovers(temp := self.temp())
-        self._attempt(run, temp, patient)
+        with scratch(self.temp(), self.deadline) as temp:
+            self._configure_curl(temp)
+            variables = self._variables(temp)
+            self._retrying(run, patient)
+
+    def _variables(self, temp: str) -> dict[str, str]:
+        """For an import that unpacks the layers in `temp`."""
+        # enroot insists on making its directories, even those that it will not use.
+        paths = ["TEMP", "CACHE", "DATA", "RUNTIME", *(["CONFIG"] if self._anonymous else [])]
+        # GNU parallel keeps its output in TMPDIR, and leaves it there when it is killed.
+        variables = {f"ENROOT_{name}_PATH": temp for name in paths} | {"CURL_HOME": temp, "TMPDIR": temp}
+        if self._keeps_layers and _usable(self.setup.cache):
+            variables["ENROOT_CACHE_PATH"] = self.setup.cache
+        return variables | {"ENROOT_SQUASH_OPTIONS": self._squash_options(temp)}
 
     def _squash_options(self, temp: str) -> str:
         """squashfs-tools before 4.4, as on RHEL 8, has no zstd, and that must not fail the default."""
@@ -126,7 +143,7 @@ class Registry:
         return options
 
     def temp(self) -> str:
-        return _usable(self.setup.temp) or self._any_temp()
+        return _usable(self.setup.temp) or _usable(self.enroot.environment.get("TMPDIR")) or "/tmp"
 
     def own_curlrc(self) -> bytes:
         environment = self.enroot.environment
@@ -135,23 +152,6 @@ class Registry:
                 return file.read(1 << 16)
         except OSError:
             return b""
-
-    def _any_temp(self) -> str:
-        return _usable(self.enroot.environment.get("TMPDIR")) or "/tmp"
-
-    def _attempt(self, work: Callable[[dict[str, str]], T], parent: str | None, patient: bool) -> T:
-        # enroot unpacks the layers in here. The lock tells a sweep that it is not yet a leftover.
-        temp = f"{parent or self._any_temp()}/{STAGING}{os.urandom(8).hex()}"
-        # enroot insists on making its directories, even those that it will not use.
-        paths = ["TEMP", "CACHE", "DATA", "RUNTIME", *(["CONFIG"] if self._anonymous else [])]
-        # GNU parallel keeps its output in TMPDIR, and leaves it there when it is killed.
-        more = {f"ENROOT_{name}_PATH": temp for name in paths} | {"CURL_HOME": temp, "TMPDIR": temp}
-        with staging.held(temp, self.deadline):
-            try:
-                self._configure_curl(temp)
-                return self._retrying(lambda: work(more), patient)
-            finally:
-                clear(temp)
 
     def _retrying(self, work: Callable[[], T], patient: bool) -> T:
         for pause in PAUSES if patient else ():

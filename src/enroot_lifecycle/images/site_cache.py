@@ -8,12 +8,13 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import suppress
+from functools import partial
 
 from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution, key_of
-from enroot_lifecycle.images.cache_layout import ENTRY, FILE, LEASES, VERSION
+from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution
+from enroot_lifecycle.images.cache_layout import FILE, LEASES, VERSION, key_of
 from enroot_lifecycle.images.leases import Lease
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.linux import files
@@ -64,23 +65,22 @@ class SiteCache(CacheDirectory):
             raise Failure(f"{self.owner} is not in the group {group}", "add the account to that group")
         self._make_directory()
         # A purge on a scratch file system takes empty directories.
-        for name in os.listdir(self.directory):
+        for directory in self.lease_directories():
             with suppress(FileNotFoundError):
-                if name.startswith(ENTRY):
-                    files.make_directory(self.leases_of(f"{self.directory}/{name}"), 0o1777)
+                files.make_directory(directory, 0o1777)
         registry = registry.for_the_site(anonymous=group is None)
         reference = reference.replace(user=None) if group is None else reference
         lease = Lease(holder=os.urandom(8).hex(), seconds=FILLING_SECONDS)
         try:
             exact = registry.digest(reference.uri(), patient=True)
-            key, uri = key_of(exact), reference.uri(exact)
+            key, source = key_of(exact), str(reference)
             resolution = Resolution(key=key, confirmed=registry.answered_at())
-            if self.lease(key, lease, str(reference)):
+            if self.lease(key, lease, source):
                 how = "in the site's cache already"
             else:
-                how = self.add_image(
-                    key, uri, str(reference), registry, lease, finish=lambda new: _open(new, group)
-                )
+                fetch = partial(registry.fetch, reference.uri(exact), patient=True)
+                finish = partial(_open, group=group)
+                how = self.add(key, fetch, source, lease, registry.deadline, registry.on_phase, finish=finish)
             _set_readers(self.file(key), group)
             self.remember(reference, resolution)
             self.trim()

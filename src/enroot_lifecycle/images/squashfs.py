@@ -21,6 +21,7 @@ LARGE_FILE, MOST_WRITERS, BYTES_OF_A_WRITER = 1 << 20, 8, 64 << 20
 MOST_THREADS = 16
 # In MiB. Its own 256 each only cost page faults, and keep what it copies out of the CPU's cache.
 QUEUES = ["-da", "16", "-fr", "32"]
+FOR_A_LISTING = ["-processors", "1", "-da", "1", "-fr", "1"]
 # A path that a list of files can hold as it is, in directories that `enroot create` makes writable.
 PLAIN_PATH = re.compile(rb"(/[\w.+@=,-]+){1,15}")
 KINDS = {
@@ -63,31 +64,17 @@ def list_files(image: ImageFile, deadline: Deadline, take: Callable[[list[Row]],
         hand_over(text[:last])
         unfinished = text[last:]
 
-    def unsquashfs(option: str = "-lln") -> None:
-        # A look-up of the time zone and of the owner's name for each file would take ten times as long.
-        command = [
-            "unsquashfs",
-            "-processors",
-            "1",
-            "-da",
-            "1",
-            "-fr",
-            "1",
-            "-d",
-            top,
-            option,
-            f"/proc/self/fd/{image.fd}",
-        ]
+    # A look-up of the time zone and of the owner's name for each file would take ten times as long.
+    # squashfs-tools before 4.4 has only the second option.
+    for option in ("-lln", "-lls"):
+        command = ["unsquashfs", *FOR_A_LISTING, "-d", top, option, f"/proc/self/fd/{image.fd}"]
         ran = programs.run(
             command, deadline, split, pass_fds=[image.fd], environment={"TZ": "UTC0"}, check=False
         )
-        if ran.status and option == "-lln" and "SYNTAX" in ran.complaints:
-            # squashfs-tools before 4.4
-            unsquashfs("-lls")
-        elif ran.status:
-            raise Failure(f"unsquashfs failed: {ran.last_words}")
-
-    unsquashfs()
+        if not (ran.status and "SYNTAX" in ran.complaints):
+            break
+    if ran.status:
+        raise Failure(f"unsquashfs failed: {ran.last_words}")
     hand_over(unfinished.removesuffix(b"\n"))
 
 
@@ -149,11 +136,7 @@ def _lacks_rights(mode: int) -> bool:
 
 
 def unpack(
-    image: ImageFile,
-    target: str,
-    cpus: int,
-    deadline: Deadline,
-    ask_for_room: AskForRoom | None = None,
+    image: ImageFile, target: str, cpus: int, deadline: Deadline, ask_for_room: AskForRoom | None = None
 ) -> None:
     """Make at `target` the tree that `enroot create` would make. Its directory is the caller's scratch."""
     awkward_modes, large = _survey(image, deadline)

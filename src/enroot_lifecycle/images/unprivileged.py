@@ -11,14 +11,13 @@ from typing import Any
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images.cache_layout import FILE
 from enroot_lifecycle.images.oci import DIGEST
-from enroot_lifecycle.images.registry import Registry, clear_leftovers
-from enroot_lifecycle.linux import files, staging
+from enroot_lifecycle.images.registry import Registry, scratch, within_memory
+from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.children import report
 from enroot_lifecycle.linux.confine import Limits
 from enroot_lifecycle.linux.paths import NO_FOLLOW
-from enroot_lifecycle.linux.removal import clear
 from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.stack.enroot import Enroot
 
@@ -61,21 +60,15 @@ class UnprivilegedRegistry(Registry):
     @contextmanager
     def _home(self) -> Iterator[int]:
         """An open directory of the account's, on the disk of the temp path."""
-        clear_leftovers(parent := _open_to_others(self.temp()))
-        with staging.held(held := f"{parent}/{files.STAGING}{os.urandom(8).hex()}", self.deadline):
-            outer = os.open(held, os.O_RDONLY | NO_FOLLOW)
-            try:
-                os.fchmod(outer, 0o711)
-                os.mkdir("home", 0o700, dir_fd=outer)
-                self._give(outer, "home")
-                home = os.open("home", os.O_RDONLY | NO_FOLLOW, dir_fd=outer)
-                try:
-                    yield home
-                finally:
-                    os.close(home)
-            finally:
-                os.close(outer)
-                clear(held)
+        with (
+            scratch(_open_to_others(self.temp()), self.deadline) as held,
+            files.Descriptor(held, os.O_RDONLY | NO_FOLLOW) as outer,
+        ):
+            os.fchmod(outer, 0o711)
+            os.mkdir("home", 0o700, dir_fd=outer)
+            self._give(outer, "home")
+            with files.Descriptor("home", os.O_RDONLY | NO_FOLLOW, outer) as home:
+                yield home
 
     def _give(self, directory: int, name: str) -> None:
         try:
@@ -98,13 +91,8 @@ class UnprivilegedRegistry(Registry):
             places = [f"ENROOT_{name}_PATH" for name in ("TEMP", "CACHE", "DATA", "RUNTIME", "CONFIG")]
             own = dict.fromkeys(["HOME", "TMPDIR", *places], os.getcwd())
             own |= {"ENROOT_MAX_PROCESSORS": str(self._limits.cpus), "USER": str(self._account.uid)}
-            # Left alone, mksquashfs fills a quarter of the node's RAM.
-            options = ["-mem", f"{self._limits.memory // 4 >> 20}M", *self.rules.squash_options]
-            enroot, rules = (
-                Enroot(self.enroot.program, inherited | own),
-                self.rules.replace(squash_options=options),
-            )
-            return work(Registry(enroot, rules, self.deadline, report))
+            rules = within_memory(self.rules, self._limits.memory)
+            return work(Registry(Enroot(self.enroot.program, inherited | own), rules, self.deadline, report))
 
         def on_phase(phase: str) -> None:
             beat()

@@ -129,18 +129,18 @@ def _make(context: UserContext, image: str, path: str, job: int, marked: bool = 
             os.unlink(path)
     began, name = time.monotonic(), os.path.basename(path)
     mark = reference.identity(image) if marked else None
+
+    def ask_the_service(fd: int) -> None:
+        if not (context.managed and mark):
+            raise client.Unserved("the service did not make it")
+        client.create(job, name, fd, True, (ENSURED + name, mark), context.data)
+
     if context.managed and context.settings.enroot.wrapper and mark and not reference.is_file(image):
         with suppress(client.Unserved):
-            marker = ENSURED + name, mark
-            layered.with_image(
-                context, image, job, lambda fd: client.create(job, name, fd, True, marker, context.data)
-            )
-            return
+            return layered.with_image(context, image, job, ask_the_service)
     with context.image_file(image, job) as file, opened(file) as found:
         try:
-            if not (context.managed and mark):
-                raise client.Unserved("the service did not make it")
-            client.create(job, name, found.fd, True, (ENSURED + name, mark), context.data)
+            ask_the_service(found.fd)
         except client.Unserved as why:
             made = unpack(found, context.data, name, context.deadline, mark)
             if made and context.settings.enroot.wrapper and epilog_will_come(context, job):

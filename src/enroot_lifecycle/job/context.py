@@ -82,18 +82,14 @@ class UserContext:
 
     @cached_property
     def scope(self) -> str:
-        if self.managed:
-            return self.settings.pyxis.container_scope
-        return self._find_scope()
+        return self.settings.pyxis.container_scope if self.managed else self._find_scope()
 
     @cached_property
     def cache(self) -> Cache:
         if self.managed:
             return fetch.cache_of(self.settings, self.account)
-        return Cache(
-            f"{self.registry.setup.cache}/{self.account.expand(BESIDE_LAYERS)}/{VERSION}",
-            self.settings.images,
-        )
+        directory = f"{self.registry.setup.cache}/{self.account.expand(BESIDE_LAYERS)}/{VERSION}"
+        return Cache(directory, self.settings.images)
 
     def container(self, name: str, job: int) -> str:
         return f"{self.data}/{pyxis.directory_name(name, job, self.scope)}"
@@ -102,8 +98,10 @@ class UserContext:
         end = os.environ.get("SLURM_JOB_END_TIME", "")
         return leases.for_job(job, int(end) - time.time() + 86400 if is_number(end) else 0)
 
-    def fetch(self, image: str, job: int) -> str:
-        return self._told(image, fetch.get(self.cache, self.registry, image, self.lease(job), leader_of(job)))
+    def fetch(self, image: str, leader: int, layers: bool = False) -> Cached:
+        """For a step, whose job keeps a lease on it."""
+        with fetch.naming(image) as wanted:
+            return self.cache.get(wanted, self.registry, self.lease(leader), leader, layers=layers)
 
     def log_fetch(self, job: int, action: str, how: str, image: str, file: str, began: float) -> None:
         seconds = time.monotonic() - began
@@ -124,7 +122,8 @@ class UserContext:
         leader = job and leader_of(job)
 
         def work(lease: Lease) -> Cached:
-            return fetch.get(self.cache, self.registry, image, lease, leader, refresh=refresh, layers=layers)
+            with fetch.naming(image) as wanted:
+                return self.cache.get(wanted, self.registry, lease, leader, refresh=refresh, layers=layers)
 
         # With no cluster file there is no epilog, and no container that goes on reading the file.
         with fetch.leased(self.cache, work, leader if self.managed else None, self.deadline) as cached:

@@ -82,9 +82,9 @@ class History:
                 origins[key] = {field: event[field] for field in ("image", "digest") if field in event}
             elif event["action"] == "removed":
                 origins.pop(key, None)
-            yield (
-                origins.get(key, {}) | event if event["action"] == "found" and "image" not in event else event
-            )
+            elif event["action"] == "found" and "image" not in event:
+                event = origins.get(key, {}) | event
+            yield event
 
     def under_way(self, jobs: Sequence[int]) -> list[Event]:
         """Like entries of the log, with the time so far."""

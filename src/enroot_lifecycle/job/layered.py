@@ -27,7 +27,7 @@ def with_image(context: UserContext, image: str, job: int, use: Callable[[int], 
     """
     began, leader = time.monotonic(), leader_of(job)
     try:
-        cached = fetch.get(context.cache, context.registry, image, context.lease(leader), leader, layers=True)
+        cached = context.fetch(image, leader, layers=True)
         log = partial(context.log_fetch, leader, image=image, file=cached.path, began=began)
         with open(cached.path, "rb") as file:
             result, summary = sending(context, image, job, cached.path, lambda: use(file.fileno()), log)
@@ -35,11 +35,9 @@ def with_image(context: UserContext, image: str, job: int, use: Callable[[int], 
         raise
     except (OSError, Failure) as error:
         raise client.Unserved(explain(error).message) from None
-    how = (
-        "; ".join(filter(None, [summary, cached.warning and f"warning: {cached.warning}"]))
-        if summary
-        else cached.how
-    )
+    how = summary or cached.how
+    if summary and cached.warning:
+        how += f"; warning: {cached.warning}"
     context.tell(how := f"{reference.parse(image)}: {how}")
     log("fetched", how)
     return result

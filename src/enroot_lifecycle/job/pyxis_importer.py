@@ -14,6 +14,7 @@ from enroot_lifecycle.images.layer_list import BadLayer
 from enroot_lifecycle.job import layered, wrapper
 from enroot_lifecycle.job.context import UserContext, current_job, leader_of
 from enroot_lifecycle.provision import client
+from enroot_lifecycle.stack import reference
 from enroot_lifecycle.stack.enroot import Denied, PassingFault
 from enroot_lifecycle.text import printable
 
@@ -28,9 +29,8 @@ def main(action: str, *arguments: str) -> NoReturn:
         status = _serve(action, *arguments)
     except (OSError, Failure) as error:
         failure = explain(error)
-        print(
-            printable(f"enroot-lifecycle: failed to import docker image: {failure.message}"), file=sys.stderr
-        )
+        message = f"enroot-lifecycle: failed to import docker image: {failure.message}"
+        print(printable(message), file=sys.stderr)
         if failure.hint:
             print(printable(f"hint: {failure.hint}"), file=sys.stderr)
         hopeless = isinstance(error, PassingFault) or (action == "create" and isinstance(error, Denied))
@@ -41,9 +41,8 @@ def main(action: str, *arguments: str) -> NoReturn:
 
 
 def _serve(action: str, uri: str = "", name: str = "", caller: str = "") -> int:
-    # Pyxis shows these programs' messages only when they fail.
-    job, said, began = leader_of(current_job()), list[str](), time.monotonic()
-    context = UserContext(tell=said.append)
+    # Pyxis shows these programs' messages only when they fail, so all else goes to the log.
+    job, began, context = leader_of(current_job()), time.monotonic(), UserContext()
     step = f"{os.uname().nodename} {job} {os.environ.get('SLURM_STEP_ID')}"
     if action not in ("get", "create"):
         context.cache.release(step)
@@ -55,7 +54,8 @@ def _serve(action: str, uri: str = "", name: str = "", caller: str = "") -> int:
             if action == "create":
                 way = layered.with_image(context, uri, job, lambda fd: wrapper.create(name, fd, caller))
                 return 1 if way == client.TAKEN else 0
-            print(file := context.fetch(uri, job))
+            cached = context.fetch(uri, job)
+            print(cached.path)
         except client.Unserved as why:
             context.log_fetch(job, "refused", f"it is imported as a file, since {why}", uri, "", began)
             return 1
@@ -64,5 +64,5 @@ def _serve(action: str, uri: str = "", name: str = "", caller: str = "") -> int:
             cause = "; hint: ".join(filter(None, [explain(error).message, explain(error).hint]))
             context.log_fetch(job, "refused", f"the image cache did not serve it: {cause}", uri, "", began)
             raise
-        context.log_fetch(job, "fetched", "; ".join(said), uri, file, began)
+        context.log_fetch(job, "fetched", f"{reference.parse(uri)}: {cached.how}", uri, cached.path, began)
     return 0

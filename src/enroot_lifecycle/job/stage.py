@@ -103,10 +103,9 @@ class Staging:
             nodes.sort(key=lambda node: (-found[node]["confirmed"], node))
             order = {"image": image, "layers": found[nodes[0]]["layers"], "job": self.job.job}
             if source := self._import(nodes, "fetch", order):
-                (node, fetched), cache = source, found[nodes[0]]["cache"]
-                self._deliver(
-                    [other for other in nodes if other != node], order := order | fetched, cache, node
-                )
+                node, fetched = source
+                order, cache = order | fetched, found[nodes[0]]["cache"]
+                self._deliver(nodes, order, cache, node)
                 self._unpack(nodes, self._deliver_layers(nodes, order, cache) if order["layers"] else order)
 
     def _deliver_layers(self, nodes: list[str], order: Order, cache: str) -> Order:
@@ -120,7 +119,7 @@ class Staging:
         node, sizes = source[0], dict(zip(wanted, source[1]["sizes"], strict=True))
         for places in filter(None, groups):
             theirs = order | {"places": places, "size": sum(sizes[place] for place in places)}
-            self._deliver([other for other in groups[places] if other != node], theirs, cache, node)
+            self._deliver(groups[places], theirs, cache, node)
         return order | {"source": node}
 
     def _import(self, nodes: list[str], action: str, order: Order) -> tuple[str, Answer] | None:
@@ -155,7 +154,8 @@ class Staging:
             self._unpack(nodes, order, renamed=True)
 
     def _deliver(self, nodes: list[str], order: Order, cache: str, source: str | LocalFile) -> None:
-        order = order | {"token": os.urandom(8).hex()}
+        """`source` is a node, or a file of this host."""
+        nodes, order = [node for node in nodes if node != source], order | {"token": os.urandom(8).hex()}
         # sbcast writes to every node of a step, and gives up on all if one fails. So the step is started
         # again until it has only nodes that lack the image and can take it.
         while nodes := self._pending(nodes):
@@ -182,9 +182,8 @@ class Staging:
             if inspect(source.path) != source:
                 raise Failure(f"{source.path} changed while it was sent", "stage it again once it is written")
             return
-        with self._start(
-            [source], "send", order | {"step": step, "nodes": nodes, "target": target}
-        ) as sender:
+        order = order | {"step": step, "nodes": nodes, "target": target}
+        with self._start([source], "send", order) as sender:
             reply = sender.replies(1, PATIENCE_SECONDS).get(source, Reply())
         if reply.result is None:
             raise reply.failure or Failure(f"{source} stopped sending the image")

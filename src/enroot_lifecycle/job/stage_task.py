@@ -13,7 +13,7 @@ from enroot_lifecycle.config.settings import in_bytes
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import delivery, fetch, layer_list, leases
 from enroot_lifecycle.images.blobs import Blobs
-from enroot_lifecycle.images.cache_layout import LEASED, LIST
+from enroot_lifecycle.images.cache_layout import LEASED, digest_of, is_list
 from enroot_lifecycle.images.file import SUPERBLOCK, ImageFile, opened
 from enroot_lifecycle.job import layered, reply, stage_nodes
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext
@@ -45,9 +45,8 @@ def broadcast(file: str, step: str, nodes: str, target: str) -> None:
     """To the step's nodes, which `nodes` names."""
     environment, named = stage_nodes.environment(), [f"--nodelist={nodes}"]
     # Slurm 25.11 ignores the step of a heterogeneous job. Before 25.05 the step is the only way to choose.
-    if programs.run(
-        ["sbcast", *named, "--version"], Deadline(BLOCK_SECONDS), environment=environment, check=False
-    ).status:
+    trial = ["sbcast", *named, "--version"]
+    if programs.run(trial, Deadline(BLOCK_SECONDS), environment=environment, check=False).status:
         named = []
     command = ["sbcast", f"--jobid={step}", f"--timeout={BLOCK_SECONDS}", *named, file, target]
     programs.run(command, Deadline(PATIENCE_SECONDS), tick=1, environment=environment)
@@ -87,8 +86,8 @@ class Task:
 
     def _fetch(self, layers: bool) -> dict[str, Any]:
         with self.context.image_file(self.order["image"], None, layers=layers) as path:
-            found = {"digest": delivery.digest_of(path), "size": os.stat(path).st_size}
-            return found | {"confirmed": self._confirmed(self.order["image"]), "layers": _is_list(path)}
+            found = {"digest": digest_of(path), "size": os.stat(path).st_size}
+            return found | {"confirmed": self._confirmed(self.order["image"]), "layers": is_list(path)}
 
     def _confirmed(self, image: str) -> float:
         known = self.context.cache.resolutions(reference.parse(image), self.order["layers"])
@@ -116,7 +115,7 @@ class Task:
         """The places of the layers that the store lacks, but for enroot's own, which is in the list."""
         with self._file() as path, open(path, "rb") as file:
             try:
-                if _is_list(path):
+                if is_list(path):
                     client.preload(self.order["job"], file.fileno())
             except client.Lacks as lacks:
                 return {"places": [place for place in places_in(str(lacks)) if place]}
@@ -126,12 +125,13 @@ class Task:
         with self._layers() as upload, fetch.naming(self.order["image"]) as wanted:
             upload.download(self.order["places"], self._lease())
             if counts := upload.blobs.downloaded:
-                self.context.tell(
-                    f"{wanted}: downloaded {size(sum(counts.values()))} for {len(counts)} layer(s)"
-                )
-            return {
-                "sizes": [_size(upload.blobs.file(upload.digests[each])) for each in self.order["places"]]
-            }
+                total = size(sum(counts.values()))
+                self.context.tell(f"{wanted}: downloaded {total} for {len(counts)} layer(s)")
+            return {"sizes": [_size(file) for file in self._layer_files(upload).values()]}
+
+    def _layer_files(self, upload: Upload) -> dict[int, str]:
+        """Where the cache keeps each of the order's layers, by its place."""
+        return {place: upload.blobs.file(upload.digests[place]) for place in self.order["places"]}
 
     def send(self) -> dict[str, Any]:
         step, nodes, target = (self.order[key] for key in ("step", "nodes", "target"))
@@ -140,8 +140,8 @@ class Task:
                 broadcast(path, step, nodes, target)
             return {}
         with self._layers() as upload:
-            for place in self.order["places"]:
-                broadcast(upload.blobs.file(upload.digests[place]), step, nodes, f"{target}.{place}")
+            for place, file in self._layer_files(upload).items():
+                broadcast(file, step, nodes, f"{target}.{place}")
         return {}
 
     def receive(self) -> dict[str, Any]:
@@ -157,11 +157,10 @@ class Task:
 
     def _receive_layers(self) -> dict[str, Any]:
         with self._layers() as upload:
-            digests = {place: upload.digests[place] for place in self.order["places"]}
-            if not all(os.path.exists(upload.blobs.file(digest)) for digest in digests.values()):
+            if not all(map(os.path.exists, self._layer_files(upload).values())):
                 with self._landed() as file:
-                    for place in digests if file else ():
-                        upload.blobs.keep(digests[place], self._lease(), f"{file}.{place}")
+                    for place in self.order["places"] if file else ():
+                        upload.blobs.keep(upload.digests[place], self._lease(), f"{file}.{place}")
         return {}
 
     @contextmanager
@@ -173,9 +172,8 @@ class Task:
                 reply.send(result={"step": os.environ["SLURM_STEP_ID"]})
                 while not self.sent.wait(1):
                     if os.environ.get("SLURM_NODEID") == "0" and (come := _size_beside(file)):
-                        self.context.registry.on_phase(
-                            f"Received {come * 10 // whole * 10}% of {size(whole)}"
-                        )
+                        percent = come * 10 // whole * 10
+                        self.context.registry.on_phase(f"Received {percent}% of {size(whole)}")
                 if _size_beside(file) != whole:
                     raise Failure("sbcast left only a part of the image", "stage it again")
             yield file
@@ -197,18 +195,16 @@ class Task:
         settings = self.context.settings
         with self._file() as path:
             self._require_service()
-            if self.order.get("layers") and _is_list(path):
+            if self.order.get("layers") and is_list(path):
                 way = self._preload_layers()
             else:
                 with opened(path) as image:
                     way = client.preload(self.order["job"], image.fd)
-        cache = self.context.cache.directory
+        cache, budget = self.context.cache.directory, settings.images.budget
         found = {"way": way, "path": path}
         if way != "trusted" and keeps_no_idle_entry(settings):
             return found | {"temporary": "the store is in RAM, and has no store.budget"}
-        if path.startswith(cache) and _size(path) > in_bytes(
-            settings.images.budget, space_at(cache).capacity
-        ):
+        if path.startswith(cache) and _size(path) > in_bytes(budget, space_at(cache).capacity):
             return found | {"temporary": "the image is larger than images.budget"}
         return found
 
@@ -225,10 +221,6 @@ def _size(file: str) -> int:
 
 def _size_beside(file: str) -> int:
     return sum(_size(each.path) for each in os.scandir(os.path.dirname(file)))
-
-
-def _is_list(path: str) -> bool:
-    return path.endswith(f"/{LIST}")
 
 
 def _follow_input(sent: threading.Event, main: int) -> None:
