@@ -266,6 +266,15 @@ esac
     assert lab.wait(job) == "COMPLETED" and "n[1-2]: ready: unpacked" in lab.output(job), lab.output(job)
 
 
+def test_in_a_jobs_second_component_it_leaves_no_marker(lab):
+    image = lab.registry.push(new_tree(lab, "second"), "app:second")
+    parts = "#SBATCH -wn1\n#SBATCH hetjob\n#SBATCH -wn2"
+    job = lab.sbatch(f"{parts}\nenroot-lifecycle stage '{image}' --het-group=1")
+    assert lab.wait(job) == "COMPLETED" and "n2: ready: unpacked" in lab.output(job), lab.output(job)
+    lab.wait_idle()
+    assert list(lab.path("n2", "/run/enroot").glob("*/.enroot-lifecycle-leased.*")) == []
+
+
 def test_a_failed_broadcast_and_ctrl_c_leave_nothing(lab):
     squash(new_tree(lab, "cut"), lab.path(None, "/tmp/cut.sqsh"))
     lab.path(None, "/tmp/part").write_text("hsqs")

@@ -1,11 +1,13 @@
 """The image cache, on real directories and processes. A stub stands at its seam with the registry."""
 
+import errno
 import fcntl
 import multiprocessing
 import os
 import signal
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,7 +43,7 @@ class Source:
     def for_the_site(self, anonymous):
         return self
 
-    def fetch(self, uri, file, beat, patient):
+    def fetch(self, uri, file, beat, patient=True):
         if self.down:
             raise PassingFault("down")
         with open(self.log, "a") as log:
@@ -204,6 +206,32 @@ def test_an_outage_that_defeats_the_importer_ends_every_wait(get, source, tmp_pa
     assert (imports(source), list(directory.glob(".tmp.*"))) == (1 + has_older, [])
 
 
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_a_job_gets_a_cached_image_with_no_room_for_its_pin(get, source, monkeypatch, code):
+    def full(*_):
+        raise OSError(code, os.strerror(code))
+
+    get()
+    monkeypatch.setattr(os, "symlink", full)
+    assert (get(job=1), imports(source)) == ("1", 1)
+
+
+def test_layers_that_come_side_by_side_keep_the_teams_mode_and_the_umask(tmp_path, monkeypatch):
+    def slow(*arguments, mkdir=os.mkdir):
+        time.sleep(0.005)
+        mkdir(*arguments)
+
+    locks = [import_lock.ImportLock(f"{tmp_path}/import.{number}", 0o770) for number in range(8)]
+    monkeypatch.setattr(os, "mkdir", slow)
+    before = os.umask(0o077)
+    with ThreadPoolExecutor(len(locks)) as pool:
+        taken = list(pool.map(import_lock.ImportLock.try_to_take, locks))
+    assert (os.umask(before), taken) == (0o077, [True] * 8)
+    assert {os.stat(lock.work).st_mode & 0o777 for lock in locks} == {0o770}
+    for lock in locks:
+        lock.release()
+
+
 def test_refresh_takes_nothing_old(get, source):
     get()
     source.down = True
@@ -292,3 +320,12 @@ class TestTheSitesCache:
         get("r#a", holder="a job", **site)
         new = fill(source, site, "r#c", shared_budget=1)
         assert [path.exists() for path in (used, idle, new)] == [True, False, True]
+
+    def test_only_an_images_own_repository_can_give_it_other_readers(self, source, site):
+        source.digest = lambda *_, **__: f"sha256:{'a' * 64}"
+        private = Path(SiteCache(Images(**site)).fill(parse("r#a"), source, os.getgid()).path)
+        with pytest.raises(Failure, match="from r#a:latest, for other readers"):
+            fill(source, site, "other#a")
+        assert private.stat().st_mode & 0o777 == 0o640
+        assert fill(source, site, "r#a:2").stat().st_mode & 0o777 == 0o644
+        assert fill(source, site, "other#a") == private

@@ -11,7 +11,7 @@ from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.config.template import is_personal
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
-from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution, name_of
+from enroot_lifecycle.images.cache_directory import NO_ROOM, CacheDirectory, Resolution, name_of
 from enroot_lifecycle.images.cache_layout import DENIED, IN_SITE, LEASED, PIN, digest_in, key_of, list_key
 from enroot_lifecycle.images.leases import Lease as Lease
 from enroot_lifecycle.images.registry import Registry
@@ -92,6 +92,9 @@ class Cache:
         except FileExistsError:
             if (first := _read_link(pin) or key) != key:
                 return search.obtain(first)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
         return cached
 
     def resolutions(self, reference: Reference, layers: bool = False) -> list[Resolution]:

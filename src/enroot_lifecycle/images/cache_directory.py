@@ -27,6 +27,8 @@ from enroot_lifecycle.text import digest
 from enroot_lifecycle.value import Value
 
 IMPORTED = "imported"
+# A user who is over quota can still use what they have.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # What a name stands for, by how it starts.
 KINDS = {ENTRY: "pulled", PIN: "pin", IMPORT: "staging", TRASH: "trash", files.TEMPORARY: "trash"}
 
@@ -81,8 +83,7 @@ class CacheDirectory:
         except FileNotFoundError:
             return False
         except OSError as error:
-            # A user who is over quota can still use what they have.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in NO_ROOM:
                 raise
         if not os.path.exists(self.file(key)):
             # A purge of old files on a scratch file system leaves the directory.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,8 @@ from enroot_lifecycle.stack.enroot import PassingFault
 
 SILENT_SECONDS = 90
 NO_NEWS = "waiting"
+# `make_directory` sets the umask for a moment, and the threads that fetch layers all share that.
+_umask = threading.Lock()
 
 
 class ImportLock:
@@ -73,8 +76,9 @@ class ImportLock:
             return False
         # Made whole aside: a rename cannot replace a directory that holds anything, not even on NFS.
         aside = f"{self.path}.{self._token}"
-        for directory in (aside, f"{aside}/{self._token}"):
-            files.make_directory(directory, self._mode)
+        with _umask:
+            files.make_directory(aside, self._mode)
+            files.make_directory(f"{aside}/{self._token}", self._mode)
         self._alive = os.open(f"{aside}/{self._token}.alive", os.O_RDWR | os.O_CREAT, 0o600)
         os.fchmod(self._alive, self._mode & 0o666)
         # Lustre without its flock option has none; the heartbeat then does alone.

@@ -14,13 +14,13 @@ from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import leases
 from enroot_lifecycle.images.cache_directory import CacheDirectory, Resolution
-from enroot_lifecycle.images.cache_layout import FILE, LEASES, VERSION, key_of
+from enroot_lifecycle.images.cache_layout import FILE, LEASES, REFERENCE, VERSION, key_of
 from enroot_lifecycle.images.leases import Lease
 from enroot_lifecycle.images.registry import Registry
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.guarded import require_guarded
 from enroot_lifecycle.stack.enroot import Denied
-from enroot_lifecycle.stack.reference import Reference
+from enroot_lifecycle.stack.reference import Reference, parse
 from enroot_lifecycle.value import Value
 
 FILLING_SECONDS = 3600
@@ -81,6 +81,7 @@ class SiteCache(CacheDirectory):
                 fetch = partial(registry.fetch, reference.uri(exact), patient=True)
                 finish = partial(_open, group=group)
                 how = self.add(key, fetch, source, lease, registry.deadline, registry.on_phase, finish=finish)
+            _require_own_origin(reference, self.entry(key), group)
             _set_readers(self.file(key), group)
             self.remember(reference, resolution)
             self.trim()
@@ -124,6 +125,18 @@ def _open(entry: str, group: int | None) -> None:
     os.mkdir(f"{entry}/{LEASES}")
     os.chmod(f"{entry}/{LEASES}", 0o1777)
     os.chmod(entry, 0o755)
+
+
+def _require_own_origin(reference: Reference, entry: str, group: int | None) -> None:
+    """Any registry can name any digest, so only the image's own repository can give it other readers."""
+    status, source = os.stat(f"{entry}/{FILE}"), os.readlink(f"{entry}/{REFERENCE}")
+    readers, origin = None if status.st_mode & stat.S_IROTH else status.st_gid, parse(source)
+    is_own = (origin.registry, origin.repository) == (reference.registry, reference.repository)
+    if readers != group and not is_own:
+        raise Failure(
+            f"the site's cache has this image from {source}, for other readers",
+            "to change who reads it, pull it under that name",
+        )
 
 
 def _set_readers(file: str, group: int | None) -> None:

@@ -101,7 +101,7 @@ class Staging:
         found = self._ask(all_nodes, "survey", {"image": image, "layers": layers}, "Looking", LOOK_SECONDS)
         for nodes in _alike(found):
             nodes.sort(key=lambda node: (-found[node]["confirmed"], node))
-            order = {"image": image, "layers": found[nodes[0]]["layers"], "job": self.job.job}
+            order = {"image": image, "layers": found[nodes[0]]["layers"]}
             if source := self._import(nodes, "fetch", order):
                 node, fetched = source
                 order, cache = order | fetched, found[nodes[0]]["cache"]
@@ -189,7 +189,6 @@ class Staging:
             raise reply.failure or Failure(f"{source} stopped sending the image")
 
     def _unpack(self, nodes: Collection[str], order: Order, renamed: bool = False) -> None:
-        order = order | {"job": self.job.job}
         for node, answer in self._ask(nodes, "unpack", order, "Unpacking", WORK_SECONDS).items():
             name, why = answer["path"] if renamed else None, answer.get("temporary")
             if not why:
@@ -205,6 +204,7 @@ class Staging:
         return [node for node in nodes if node not in self.results]
 
     def _start(self, nodes: Collection[str], action: str, order: Order) -> Step:
+        order = order | {"job": self.job.job, "leader": self.job.leader}
         command = [*steps.SELF, "stage_task", *self.cluster_args, action, json.dumps(order)]
         return self._step(nodes, action, command)
 

@@ -31,8 +31,9 @@ from enroot_lifecycle.text import digest, size
 BLOCK_SECONDS = 120
 ASK_THE_ADMIN = "ask the admin to run `enroot-lifecycle doctor` on those nodes"
 
-# A task's input: the `image`, and what the steps before it have learnt. With `layers`, the image's file is
-# the list of those. With `places` in that list, those layers are sent and received in place of the file.
+# A task's input: the `image`, the `job` and its `leader`, and what the steps before it have learnt.
+# With `layers`, the image's file is the list of those. With `places` in that list, those layers are sent and
+# received in place of the file.
 Order = dict[str, Any]
 
 
@@ -107,9 +108,9 @@ class Task:
             yield Upload(layer_list.at(path), blobs, self.order["job"], context.registry.on_phase)
 
     def _lease(self) -> leases.Lease:
-        """It keeps a layer in the cache from one task to the next."""
-        self.context.cache.leave_marker(LEASED, self.order["job"])
-        return leases.for_job(self.order["job"])
+        """It keeps a layer in the cache from one task to the next. The epilog looks for the leader's."""
+        self.context.cache.leave_marker(LEASED, self.order["leader"])
+        return leases.for_job(self.order["leader"])
 
     def lacks(self) -> dict[str, Any]:
         """The places of the layers that the store lacks, but for enroot's own, which is in the list."""
