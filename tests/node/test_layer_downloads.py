@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 
@@ -160,7 +161,10 @@ def test_a_stopped_step_holds_up_no_other_user_and_not_for_long_its_own(site, st
         half_written(site)
         os.killpg(stopped.pid, signal.SIGSTOP)
         for user in (BEN, ANA):
-            assert_layered(steps, steps.finish(steps.begin(front.image, user)), user)
+            container = steps.finish(steps.begin(front.image, user))
+            # The service logs after it has answered, and cannot settle while a step is stopped.
+            until(partial(site.events, "made", user), "the log's entry")
+            assert_layered(steps, container, user)
     os.killpg(stopped.pid, signal.SIGCONT)
     assert_layered(steps, steps.finish(stopped))
     steps.settle()
