@@ -2,11 +2,15 @@
 
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
 
+from enroot_lifecycle.linux import syscalls
+from enroot_lifecycle.linux.paths import open_directory
+from enroot_lifecycle.service import watcher
+from enroot_lifecycle.store.layout import MOUNTS
 from harness.service import Service, until
 from harness.site import run, snapshot
 from lab.images import squash
@@ -294,3 +298,32 @@ def test_a_removal_succeeds_when_the_service_frees_the_name_under_it(site, servi
     look.chmod(0o755)
     service.wrapper(JOB, "remove", "-f", NAME, PATH=f"{site.bin}:/usr/bin:/bin")
     assert not container.exists()
+
+
+def test_mounting_it_again_shows_its_owner_no_shared_entry(site, service, container, monkeypatch):
+    """Without a reboot, the directory of its mounts is still open to them."""
+    service.kill()
+    [root] = Path(MOUNTS).glob("overlay.*/root")
+    run("umount", container, root)
+    map_ids = syscalls.map_ids
+
+    def map_and_write(source, view, namespace):
+        map_ids(source, view, namespace)
+        run("touch", f"{view}/.container/mine", user=ANA, check=False)
+
+    monkeypatch.setattr(syscalls, "map_ids", map_and_write)
+    site.call("prolog", JOB + 1)
+    assert (container / "etc/work").read_text() == "mine\n"
+    assert not (container / "mine").exists()
+
+
+def test_the_service_reads_only_a_few_of_a_containers_names(tmp_path, monkeypatch):
+    """It does so in the process that sends every caller's signs of life."""
+    for number in range(50):
+        os.mkfifo(tmp_path / str(number))
+    entries = iter(list(os.scandir(tmp_path)))
+    monkeypatch.setattr(watcher, "MOST_NAMES", 10, raising=False)
+    with open_directory(str(tmp_path)) as directory, monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", lambda _: nullcontext(entries))
+        assert watcher._has_only_whiteouts(directory)
+    assert len(list(entries)) == 40

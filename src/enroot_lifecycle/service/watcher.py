@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from itertools import islice
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import files
@@ -19,6 +20,8 @@ from enroot_lifecycle.text import is_number
 
 # After the name of a step's container, beside it.
 REMOVED = ".removed"
+# A user can make any number, and every caller waits while they are read.
+MOST_NAMES = 1000
 
 
 class Watcher:
@@ -82,10 +85,10 @@ class Watcher:
 
 
 def _has_only_whiteouts(directory: Cursor) -> bool:
-    """They stand for the image's files that were deleted."""
+    """They stand for the image's files that were deleted. A wrong yes costs only a closer look."""
     found = False
     with os.scandir(f"/proc/self/fd/{directory.fd}") as entries:
-        for entry in entries:
+        for entry in islice(entries, MOST_NAMES):
             if entry.is_symlink() or entry.is_dir() or entry.is_file():
                 return False
             found = True

@@ -61,15 +61,17 @@ def _charge_like(data: str, directory: str) -> None:
 
 
 def make_points(path: str) -> None:
+    """The user is shut out until `open_up`: through a view at `lower_of` they could write to an entry."""
     files.make_directory(RUN, 0o755)
     files.make_directory(MOUNTS, 0o711)
-    for directory in (points := os.path.dirname(root_of(path)), root_of(path), lower_of(path)):
+    files.make_directory(points := os.path.dirname(root_of(path)), 0o700)
+    os.chmod(points, 0o700)
+    # They may hold an earlier one open, and a kill may have left a view on it.
+    remove_point(lower_of(path), syscalls.MNT_DETACH)
+    for directory in (root_of(path), lower_of(path)):
         files.make_directory(directory, 0o700)
     with suppress(FileExistsError):
         os.symlink(path, f"{points}/home")
-    # What a kill in an earlier attempt may have left.
-    with suppress(OSError):
-        syscalls.unmount(lower_of(path), syscalls.MNT_DETACH)
 
 
 def mount(path: str, lowers: Sequence[str], account: Account) -> None:
