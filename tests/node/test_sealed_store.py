@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.store import integrity
 from enroot_lifecycle.store.idmap import BUILDER
+from harness.service import until
 from harness.site import run, snapshot
 from lab import linux
 from lab.images import squash
@@ -210,3 +212,19 @@ def test_an_entry_stays_for_another_users_overlay(site, slurm, image):
     assert (len(entries(site)), release_of(site, live, BEN)) == (1, "one\n")
     site.epilog(live, BEN)
     assert (entries(site), site.leftovers(ANA), site.leftovers(BEN)) == ([], [], [])
+
+
+def test_an_image_whose_index_would_fill_roots_memory_is_a_plain_directory(site, image, monkeypatch):
+    monkeypatch.setattr(integrity, "LONGEST_LISTING", 100, raising=False)
+    site.call("prolog", 1, ANA, f"enroot:main={image}")
+    assert (release_of(site, 1), entries(site)) == ("one\n", [])
+    assert "too many files and directories" in site.reasons("made")
+
+
+def test_a_copy_with_the_same_inode_on_another_disk_is_not_taken_for_a_rename(site, image):
+    copies = [Path(shutil.copy2(image, site.add_ram(name, "mode=755"))) for name in ("one", "two")]
+    assert copies[0].stat().st_ino == copies[1].stat().st_ino
+    until(lambda: copies[1].chmod(0o644) or copies[1].stat().st_ctime > copies[0].stat().st_ctime, "a tick")
+    for job, copy in enumerate([*copies, *copies], 1):
+        site.call("prolog", job, ANA, f"enroot:main={copy}")
+    assert site.reasons("made").count("unpacked into the store") == 2

@@ -41,7 +41,7 @@ class Collector:
 
     def discard(self, decisions: Iterable[Decision], deadline: Deadline) -> None:
         """Move those that lie in this store to its trash."""
-        held: list[int] = []
+        held: dict[int, list[int]] = {}
         for decision in decisions:
             item, began = decision.item, time.monotonic()
             if not (item.image and item.path.startswith(tuple(f"{each}/" for each in self.store.layouts))):
@@ -49,7 +49,7 @@ class Collector:
             others = {uid: entries.source_for(self.store, uid, item) for uid in item.users if uid != item.uid}
             try:
                 if item.kind == "overlay":
-                    self._take_down(item.path, held, deadline)
+                    self._take_down(item.path, held.setdefault(item.uid, []), deadline)
                 elif not self._discard_entry(item, deadline):
                     continue
             except (OSError, Failure) as error:
@@ -60,8 +60,8 @@ class Collector:
                     self.node.journal.log(
                         uid, None, "removed", source or item.name, decision.reason, kind="image"
                     )
-        if held:
-            unmounting.let_go(self.node.state, item.uid, held)
+        for uid, descriptors in held.items():
+            unmounting.let_go(self.node.state, uid, descriptors)
 
     def abandon(self, path: str) -> None:
         """Remove an overlay that never got a name. What this leaves, an epilog or a sweep takes."""

@@ -8,6 +8,7 @@ from collections import Counter
 from enroot_lifecycle.linux import files, programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.space import Amount
+from enroot_lifecycle.store.overlay import NoOverlay
 
 # Older than every other file of its entry, and with their owner: a cleaner that takes any of them takes this.
 CANARY = "private/bait"
@@ -15,6 +16,8 @@ CANARY = "private/bait"
 INDEX = "index"
 WINDOW = 8192
 LONGEST_PATH = 4000
+# Root holds it in memory, outside any limit. That is room for 10 million files in 500,000 directories.
+LONGEST_LISTING = 128 << 20
 
 
 def lay_canary(entry: str, uid: int, gid: int) -> None:
@@ -25,29 +28,31 @@ def lay_canary(entry: str, uid: int, gid: int) -> None:
 
 def survey(entry: str, deadline: Deadline) -> Amount:
     """Write the index, and return what the files take, in one walk."""
-    sizes: Counter[bytes] = Counter()
-    unfinished, listing = b"", f"{entry}/{INDEX}.found"
+    rows: Counter[bytes] = Counter()
+    unfinished, length = b"", 0
 
     def count(chunk: bytes) -> None:
-        nonlocal unfinished
-        *rows, unfinished = (unfinished + chunk).split(b"\n")
-        sizes.update(rows)
+        nonlocal unfinished, length
+        if (length := length + len(chunk)) > LONGEST_LISTING:
+            raise NoOverlay("it has too many files and directories for the store")
+        *whole, unfinished = (unfinished + chunk).split(b"\0")
+        rows.update(whole)
 
-    directories = ["-type", "d", "-fprintf", listing, r"%C@ %P\0", "-printf", r"%b 1\n"]
-    command = ["find", f"{entry}/private/tree", "-mindepth", "1", *directories, "-o", "-printf", r"%b %n\n"]
-    programs.run(command, deadline, count)
-    rows = []
-    with open(listing, "rb") as found:
-        for row in found.read().split(b"\0")[:-1]:
-            moment, _, path = row.partition(b" ")
-            seconds, _, fraction = moment.partition(b".")
-            if len(path) < LONGEST_PATH:
-                rows.append(b"%s%s %s\0" % (seconds, fraction[:9], path))
-    os.unlink(listing)
-    files.write(f"{entry}/{INDEX}", b"".join(sorted(rows, key=lambda row: row.count(b"/"))))
-    # A file with several names counts once.
-    blocks = sum(times * int(row.split()[0]) / int(row.split()[1]) for row, times in sizes.items())
-    return Amount(size=round(blocks * 512), inodes=sizes.total())
+    # A row of blocks and links for everything, and for a directory also one that starts with a slash.
+    formats = ["-type", "d", "-printf", r"/%C@ %P\0", "-printf", r"%b 1\0", "-o", "-printf", r"%b %n\0"]
+    programs.run(["find", f"{entry}/private/tree", "-mindepth", "1", *formats], deadline, count)
+    index, blocks, inodes = [], 0.0, 0
+    for row, times in rows.items():
+        first, _, second = row.partition(b" ")
+        if not row.startswith(b"/"):
+            # A file with several names counts once.
+            blocks += times * int(first) / int(second)
+            inodes += times
+        elif len(second) < LONGEST_PATH:
+            seconds, _, fraction = first[1:].partition(b".")
+            index.append(b"%s%s %s\0" % (seconds, fraction[:9], second))
+    files.write(f"{entry}/{INDEX}", b"".join(sorted(index, key=lambda row: row.count(b"/"))))
+    return Amount(size=round(blocks * 512), inodes=inodes)
 
 
 def is_there(entry: str) -> bool:

@@ -30,12 +30,16 @@ def mark_forerunners(store: Store, file: ImageFile, account: Account, deadline: 
 
     def is_forerunner(entry: str) -> bool:
         meta = files.read_json(f"{entry}/meta.json")
-        # A rename changes only the last part, which is the ctime.
-        renamed = (version := meta.get("version", "")).rpartition(":")[0] == file.version.rpartition(":")[0]
-        return version not in ("", file.version) and (renamed or meta.get("source") == file.path)
+        if (version := meta.get("version", "")) in ("", file.version):
+            return False
+        if meta["source"] == file.path:
+            return True
+        # A rename changes only the last part, which is the ctime. But a copy on another disk can look alike.
+        is_alike = version.rpartition(":")[0] == file.version.rpartition(":")[0]
+        return is_alike and _version_now(meta["source"], account, deadline) != version
 
-    found = list(filter(is_forerunner, map(store.entry, store.entry_names())))
     with suppress(TimedOut):
+        found = list(filter(is_forerunner, map(store.entry, store.entry_names())))
         # In the job's own mount namespace, the path may be another file's than here.
         if found and _version_now(file.path, account, deadline) == file.version:
             for entry in found:
