@@ -52,7 +52,6 @@ class Made(Value):
     strategy: str  # a backend's name, EXTRACT or FOUND
     reason: str
     notes: Sequence[str] = ()  # the end of the reason: what went otherwise than usual
-    entry: str = ""  # that the overlay stands on
     unpacked: bool = False  # into the store, just now
     image_bytes: int | None = None  # of the image's files, if they have been unpacked here
     first_use_seconds: float | None = None  # what that took

@@ -72,11 +72,8 @@ def _mend_parent(cursor: Cursor, immediate: bool, paths: Paths) -> None:
     A parent counts as ours if it directly holds the users' directories, bears enroot's name, or holds
     nothing but the way to our paths.
     """
-    if (
-        stat.S_IMODE(cursor.status.st_mode) != 0o700
-        or not cursor.guarded
-        or cursor.path in SYSTEM_DIRECTORIES
-    ):
+    is_closed = stat.S_IMODE(cursor.status.st_mode) == 0o700
+    if not (is_closed and cursor.guarded) or cursor.path in SYSTEM_DIRECTORIES:
         return
     ways = {name for template in [*wanted(paths).values(), paths.state] for name in template.split("/")}
     if immediate or "enroot" in os.path.basename(cursor.path) or ways.issuperset(cursor.names()):

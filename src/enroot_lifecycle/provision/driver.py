@@ -18,14 +18,14 @@ from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy.facts import EXTRACT, FOUND, NAME, Made
 from enroot_lifecycle.provision import plain
 from enroot_lifecycle.stack import pyxis, reference, slurmd
+from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import backends, job_namespaces, named, overlay
+from enroot_lifecycle.store import backends, job_namespaces, named, overlay, share
 from enroot_lifecycle.store.backend import Image, ImageSource, Order, Source
 from enroot_lifecycle.store.collector import TIDY_SECONDS
 from enroot_lifecycle.store.keys import opened_as
 from enroot_lifecycle.store.layout import root_of
 from enroot_lifecycle.store.overlay import NoOverlay
-from enroot_lifecycle.store.share import Share
 
 # Gets the container's path, and gives it its name with the user's rights, or raises. A named container is
 # mounted on its name instead, once this has agreed.
@@ -43,12 +43,11 @@ def provide(
 
     notes: list[str] = []
     # Layers come in through the service.
-    for layers in (
-        (True, False) if by != "prolog" and node.settings.precreate.strategy != EXTRACT else (False,)
-    ):
-        pull = Pull(node, order, image, deadline, may_import)
+    may_be_layers = by != "prolog" and node.settings.precreate.strategy != EXTRACT
+    for layers in (True, False) if may_be_layers else (False,):
+        pull = Pull(node, order, image, deadline, may_import, layers)
         try:
-            with pull.fetched(layers) as file:
+            with pull.fetched() as file:
                 made = pull.sending(file, lambda: make(node, order, file, publish, deadline, by))
             break
         except (OSError, Failure) as error:
@@ -63,6 +62,7 @@ def make(node: Node, order: Order, file: ImageSource, publish: Publish, deadline
     """`by` is "prolog", "service" or "step". A step unpacks for itself, so it gets NoOverlay instead.
 
     So does whoever brings layers, of which no plain directory can be made.
+    For an order with no name, it does now what the image's first container would have to wait for.
     """
     if node.settings.precreate.strategy == EXTRACT:
         why = "precreate.strategy asks for plain directories"
@@ -85,11 +85,6 @@ def make(node: Node, order: Order, file: ImageSource, publish: Publish, deadline
     if not plain.make(node, order, file, deadline):
         return Made(strategy=FOUND, reason="another job unpacked it meanwhile")
     return Made(strategy=EXTRACT, reason=f"unpacked {file.path} with the extract strategy; {why}")
-
-
-def make_ready(node: Node, order: Order, file: ImageSource, deadline: Deadline) -> Made:
-    """For an order with no name: do now what the image's first container would have to wait for."""
-    return make(node, order, file, lambda _: None, deadline, "step")
 
 
 def _overlay(source: Source, publish: Publish) -> Made:
@@ -165,7 +160,6 @@ class _Attempt:
             strategy=self.strategy,
             reason=reason,
             notes=source.notes,
-            entry=entry,
             unpacked=image.is_new,
             image_bytes=image.size,
             first_use_seconds=image.unpack_seconds,
@@ -182,7 +176,9 @@ class _Attempt:
             return overlay.lay_out(path, self.account)
         facts = {"name": order.name, "data": data, "place": self._place(), "source": self.source.file.path}
         facts |= {"disk": self.node.state.mounts.covering(data).point, "owner": order.owner, "entry": entry}
-        with Share(self.source).taking(entry):
+        # It counts against the user's share from when its directory is made.
+        with self.node.state.lock(locks.edit(f"share {self.account.uid}"), self.source.deadline):
+            share.require(self.source, entry=entry)
             overlay.lay_out(path, self.account, job=order.record.run.job, **facts)
 
     def _publish(self, path: str) -> None:

@@ -73,6 +73,5 @@ def _difference(account: Account, image: str, made_at: float, wanted: str, deadl
 
 def _is_same_reference(logged: str, wanted: str) -> bool:
     """The log may add the digest that a tag stood for."""
-    return reference.identity(wanted) in map(
-        reference.identity, (logged, logged.rpartition("@sha256:")[0] or logged)
-    )
+    without_digest = logged.rpartition("@sha256:")[0] or logged
+    return reference.identity(wanted) in map(reference.identity, (logged, without_digest))

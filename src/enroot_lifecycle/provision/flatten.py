@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from enroot_lifecycle.cleanup import reclaim, remount
+from enroot_lifecycle.cleanup import remount
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.cleanup.owners import find_owners
 from enroot_lifecycle.cleanup.sweep import SQUEUE_SECONDS, Ask
@@ -30,12 +30,13 @@ from enroot_lifecycle.linux.paths import NO_FOLLOW, open_directory
 from enroot_lifecycle.linux.processes import Usage
 from enroot_lifecycle.linux.space import Amount, measure
 from enroot_lifecycle.policy.facts import NAME, Decision, Item
+from enroot_lifecycle.provision import leftovers
 from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.state.records import KEPT
 from enroot_lifecycle.store import named
-from enroot_lifecycle.store.claims import reserved
+from enroot_lifecycle.store.claims import SpaceClaim
 from enroot_lifecycle.store.layout import Store
 
 SECONDS = 600
@@ -56,9 +57,9 @@ def flatten_misplaced(node: Node, ask: Ask) -> None:
     def is_misplaced(overlay: Item) -> bool:
         account = Account(uid=overlay.uid, gid=NOGROUP)
         at_work = records.live(node.state, overlay.uid, node.boot)
-        return bool(
-            overlay.home and not at_work and named.harm_of_a_mount(node, binds, account, overlay.home)
-        )
+        if at_work or not overlay.home:
+            return False
+        return bool(named.harm_of_a_mount(node, binds, account, overlay.home))
 
     # A copy may take longer than the time between sweeps.
     with suppress(TimedOut), node.state.lock(locks.task("flatten"), Deadline(0)):
@@ -69,9 +70,7 @@ def flatten_all(
     node: Node, ask: Ask, dry_run: bool = False, only: Callable[[Item], bool] = lambda _: True
 ) -> Iterator[tuple[str, Failure | None]]:
     """Yields each container's path, and why it is still an overlay if it is."""
-    chosen = {
-        overlay.name: overlay.uid for overlay in overlays(node) if overlay.owner == NAME and only(overlay)
-    }
+    chosen = {each.name: each.uid for each in overlays(node) if each.owner == NAME and only(each)}
     if not (uids := set(chosen.values())):
         return
     # A reboot may have taken the state directory, and the locks with it.
@@ -83,23 +82,25 @@ def flatten_all(
         inventory = Observer(node).inventory(owner)
         for overlay in (item for item in inventory.items if item.kind == "overlay" and item.name in chosen):
             links = [item for item in inventory.items if not item.in_store and item.target == overlay.target]
-            containers = [link.path for link in links if link.kind not in ("staging", "trash")]
+            containers = [link for link in links if link.kind not in ("staging", "trash")]
             try:
                 if overlay.home not in inventory.listed and os.path.lexists(overlay.home or "/"):
                     raise Failure(f"cannot look at {overlay.home}", "mend that directory")
-                for failure in (unusable[link.name] for link in links if link.name in unusable):
-                    raise failure
+                for link in links:
+                    if link.name in unusable:
+                        raise unusable[link.name]
                 flattener = _Flattener(node, owner, overlay, ask)
                 if containers:
                     flattener.require_idle()
                 if not dry_run:
-                    flattener.run(links)
+                    flattener.run(containers)
             except (OSError, Failure) as error:
                 if not dry_run:
                     node.journal.fail(overlay.uid, None, "failed", overlay.label or overlay.name, error)
-                yield (containers or [overlay.path])[0], explain(error)
+                yield (containers[0] if containers else overlay).path, explain(error)
             else:
-                yield from ((path, None) for path in containers[:1])
+                if containers:
+                    yield containers[0].path, None
 
 
 class _Flattener:
@@ -121,13 +122,11 @@ class _Flattener:
             raise Failure(busy)
 
     def run(self, links: Sequence[Item]) -> None:
-        names = (link for link in links if link.kind not in ("staging", "trash"))
-        targets = {link.path: os.path.normpath(f"{self.root}/{link.place}") for link in names}
+        targets = {link.path: os.path.normpath(f"{self.root}/{link.place}") for link in links}
         # A user may have given the container more names, which must go on sharing its files.
         copied: list[str] = []
-        for path in sorted(
-            targets, key=lambda p: (len(targets[p]), os.path.basename(p) != self.overlay.label)
-        ):
+        label = self.overlay.label
+        for path in sorted(targets, key=lambda path: (len(targets[path]), os.path.basename(path) != label)):
             if main := next((each for each in copied if is_within(targets[path], targets[each])), None):
                 self._redirect(path, main + targets[path].removeprefix(targets[main]))
             else:
@@ -189,7 +188,9 @@ class _Flattener:
             try:
                 # Without this, a sweep would take it for a leftover.
                 fcntl.flock(staging, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                with reserved(self.node, link.uid, what, f"{link.directory}/{aside}", wanted, self.deadline):
+                with SpaceClaim(self.node, link.uid, what, link.directory, self.deadline) as claim:
+                    claim.expect(wanted.size)
+                    claim.make(wanted)
                     self._as_user(data.fd, partial(_copy, target, aside, self.deadline), wanted.size)
                 self._as_user(data.fd, carry_keep)
                 # A power cut must not find the overlay gone, and the copy still in memory.
@@ -210,9 +211,8 @@ class _Flattener:
     def _amount(self, target: str) -> Amount:
         with open_directory(target):
             directory, name = os.path.split(target)
-        size, inodes = (
-            measure(directory, [name], self.deadline, each).get(name, 0) for each in (False, True)
-        )
+        size = measure(directory, [name], self.deadline).get(name, 0)
+        inodes = measure(directory, [name], self.deadline, inodes=True).get(name, 0)
         return Amount(size=size, inodes=inodes)
 
     def _fingerprint(self) -> bytes:
@@ -223,18 +223,11 @@ class _Flattener:
         return found.digest()
 
     def _let_go(self) -> None:
-        """By the common plan, which keeps an overlay that a process or a link still holds."""
-
         def choose(decision: Decision) -> Decision | None:
             ours = decision.remove and decision.item.target == self.root
             return decision.replace(reason="no container needs this overlay") if ours else None
 
-        deadline, situation = Deadline(SECONDS), self.node.situation().replace(released={self.root})
-        with self.node.state.lock_user(self.account.uid, deadline):
-            observer = Observer(self.node)
-            inventory = observer.inventory(self.owner)
-            planned = reclaim.move_to_trash(observer, self.owner, inventory, situation, deadline, choose)
-        reclaim.finish(observer, self.owner, planned, deadline)
+        leftovers.remove(self.node, self.owner, choose, SECONDS, released={self.root})
 
 
 def _copy(source: str, aside: str, deadline: Deadline) -> None:

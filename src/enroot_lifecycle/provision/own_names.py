@@ -70,7 +70,6 @@ def _ask(removed: str) -> list[str]:
 
 
 def _is_mounted(path: str) -> bool:
-    mount = MountTable().visible.get(
-        os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    )
+    above, name = os.path.split(path)
+    mount = MountTable().visible.get(os.path.join(os.path.realpath(above), name))
     return bool(mount and mount.source == "enroot-lifecycle")

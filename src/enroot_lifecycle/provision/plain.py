@@ -18,11 +18,7 @@ from enroot_lifecycle.store.claims import SpaceClaim
 def make(node: Node, order: Order, file: ImageFile, deadline: Deadline) -> bool:
     """False if somebody else made it first."""
     order.require_unpacking(file.path)
-    account, limits, doing = (
-        order.account,
-        limits_of(node.settings, len(order.cpus)),
-        f"unpacking {file.path}",
-    )
+    account, limits = order.account, limits_of(node.settings, len(order.cpus))
     with (
         slots.take(node.state, account.uid, order.name, deadline),
         open_directory(directory := str(order.record.data)) as data,
@@ -35,7 +31,7 @@ def make(node: Node, order: Order, file: ImageFile, deadline: Deadline) -> bool:
             account,
             lambda: extract.extract(file, order.name, limits.cpus, deadline, None, claim.ask),
             deadline,
-            doing,
+            f"unpacking {file.path}",
             inside=data.fd,
             keep=[file.fd, claim.answers],
             on_progress=claim.hear,

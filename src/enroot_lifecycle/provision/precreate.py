@@ -9,8 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from enroot_lifecycle.cleanup import reclaim
-from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files, syscalls
 from enroot_lifecycle.linux.account import Account
@@ -18,9 +16,9 @@ from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
-from enroot_lifecycle.policy.facts import EXTRACT, FOUND, JOB, NAME, Decision, Made, Record
+from enroot_lifecycle.policy.facts import EXTRACT, FOUND, JOB, NAME, Made, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
-from enroot_lifecycle.provision import driver, existing
+from enroot_lifecycle.provision import driver, existing, leftovers
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.stack.requests import Request
 from enroot_lifecycle.state import locks, outcomes, records
@@ -44,7 +42,7 @@ class Requests:
         with state.lock(locks.job(job), deadline, shared=True):
             tidy = [self._is_wanted() and self._fulfil(request, deadline) for request in requests]
         if not (all(tidy) and self._is_wanted()):
-            clear_up(self.node, self.account, self.record)
+            leftovers.clear_up(self.node, self.account, self.record)
         # Another component of a heterogeneous job may still need the marker.
         if not self.record.leader and self._is_wanted():
             files.remove(outcomes.pending_marker(state, self.record))
@@ -66,9 +64,8 @@ class Requests:
                     failure = explain(error) if self._is_wanted() else Failure("its job has ended")
                     node.log_refused(uid, job, request.name, request.image, failure, time.monotonic() - began)
                     return False
-                result = (
-                    outcomes.FOUND if made.strategy == FOUND and not request.job_scoped else outcomes.MADE
-                )
+                is_found = made.strategy == FOUND and not request.job_scoped
+                result = outcomes.FOUND if is_found else outcomes.MADE
                 node.log_made(uid, job, request.name, request.image, made, time.monotonic() - began)
                 outcome = outcomes.Outcome(**request.as_dict(), result=result, message=made.warning)
                 outcomes.note(node.state, uid, job, outcome)
@@ -103,9 +100,8 @@ class Requests:
                     "a container of that name was there before the job", "remove it, or change the name"
                 )
             return existing.describe(node, self.account, request, deadline)
-        owner = (
-            JOB if (request.job_scoped or scope == "job") and not is_kept_by_name(name, settings) else NAME
-        )
+        goes_with_job = (request.job_scoped or scope == "job") and not is_kept_by_name(name, settings)
+        owner = JOB if goes_with_job else NAME
         cold = settings.precreate.cold or self.served
         order = Order(
             account=self.account, record=self.record, name=name, owner=owner, may_unpack=cold, cpus=self.cpus
@@ -125,25 +121,5 @@ class Requests:
                 raise
 
         by = "service" if self.served else "prolog"
-        return driver.provide(
-            node, order, request.image, link, deadline, by, settings.images.prolog_imports and cold
-        )
-
-
-def clear_up(node: Node, account: Account, record: Record) -> None:
-    """Remove what failed work has left, and all that is the job's if it has ended meanwhile."""
-
-    def of_this_work(decision: Decision) -> Decision | None:
-        ours = decision.job == record.run.job or decision.item.kind in ("staging", "trash")
-        return decision if decision.remove and ours else None
-
-    owner, deadline = (
-        Owner(account=account, data=[record.data] if record.data else []),
-        Deadline(TIDY_SECONDS),
-    )
-    with node.state.lock_user(record.uid, deadline):
-        observer = Observer(node)
-        planned = reclaim.move_to_trash(
-            observer, owner, observer.inventory(owner), node.situation(), deadline, of_this_work
-        )
-    reclaim.finish(observer, owner, planned, deadline)
+        may_import = settings.images.prolog_imports and cold
+        return driver.provide(node, order, request.image, link, deadline, by, may_import)

@@ -32,9 +32,11 @@ T = TypeVar("T")
 
 
 class Pull:
-    def __init__(self, node: Node, order: Order, image: str, deadline: Deadline, may_import: bool) -> None:
+    def __init__(
+        self, node: Node, order: Order, image: str, deadline: Deadline, may_import: bool, as_layers: bool
+    ) -> None:
         self.node, self.account, self.image, self.deadline = node, order.account, image, deadline
-        self.record, self.may_import, self.as_layers = order.record, may_import, False
+        self.record, self.may_import, self.as_layers = order.record, may_import, as_layers
         self.path = self.how = self.warning = ""
 
     def may_fall_back(self, error: Exception) -> bool:
@@ -43,26 +45,21 @@ class Pull:
         return self.as_layers and not isinstance(error, hopeless) and not self.deadline.is_over()
 
     @contextmanager
-    def fetched(self, layers: bool) -> Iterator[ImageSource]:
-        account, deadline, job = (
-            self.account,
-            self.deadline,
-            self.record.leader or self.record.run.job or None,
-        )
-        self.as_layers = layers
+    def fetched(self) -> Iterator[ImageSource]:
+        account, deadline = self.account, self.deadline
+        job = self.record.leader or self.record.run.job or None
         with ExitStack() as held:
             with slots.take(self.node.state, account.uid, self.image, deadline):
                 leased = fetch.leased_for(
-                    account, self.node.settings, self.image, job, deadline, self.may_import, layers
+                    account, self.node.settings, self.image, job, deadline, self.may_import, self.as_layers
                 )
                 cached = held.enter_context(leased)
             self.path, self.how, self.warning = cached.path, cached.how, cached.warning
             self.as_layers = self.path.endswith(f"/{LIST}")
             if self.as_layers:
                 soon = deadline.within(OPEN_SECONDS)
-                yield LayerList(
-                    **as_user(account, lambda: layer_list.at(self.path).as_dict(), soon, "reading its list")
-                )
+                facts = as_user(account, lambda: layer_list.at(self.path).as_dict(), soon, "reading its list")
+                yield LayerList(**facts)
             else:
                 yield held.enter_context(opened_as(account, self.path, deadline))
 
@@ -78,11 +75,9 @@ class Pull:
                         f"{file.shown}: its layers are not in the store, and the prolog may not import",
                         "run `pull` first",
                     ) from None
-                self.how = "; ".join(
-                    filter(
-                        None, [self._send(file, lacking.hint), self.warning and f"warning: {self.warning}"]
-                    )
-                )
+                self.how = self._send(file, lacking.hint)
+                if self.warning:
+                    self.how += f"; warning: {self.warning}"
         return make()
 
     def _send(self, layers: LayerList, lacking: str) -> str:
@@ -90,12 +85,8 @@ class Pull:
         account, cache, registry = fetch.tools_of(self.account, node.settings, deadline)
 
         def send() -> str:
-            upload = Upload(
-                layers,
-                Blobs(node.settings, cache, registry, reference.parse(self.image), layers.path),
-                job,
-                children.report,
-            )
+            blobs = Blobs(node.settings, cache, registry, reference.parse(self.image), layers.path)
+            upload = Upload(layers, blobs, job, children.report)
             try:
                 with fetch.naming(self.image):
                     upload.send(lacking)
@@ -107,15 +98,9 @@ class Pull:
             image = reference.identity(self.image)
             node.journal.log(account.uid, job or None, fallbacks.PROGRESS, "an image", progress, image=image)
 
+        doing, limits = f"fetching {layers.shown}", limits_of(node.settings)
         with (
             slots.take(node.state, account.uid, self.image, deadline),
             node.state.lock(locks.sending(account.uid), deadline, shared=True),
         ):
-            return as_user(
-                account,
-                send,
-                deadline,
-                f"fetching {layers.shown}",
-                on_progress=log,
-                limits=limits_of(node.settings),
-            )
+            return as_user(account, send, deadline, doing, on_progress=log, limits=limits)

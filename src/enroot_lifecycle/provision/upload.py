@@ -109,14 +109,8 @@ class Upload:
         """What the service has found wrong with the layer, if anything."""
         reading, writing = os.pipe()
         pipes.widen(writing)
-        request = (
-            "layer",
-            self.job,
-            self.layers.diff_ids[place],
-            self.digests[place].partition(":")[2],
-            kind,
-            self.layers.shown,
-        )
+        blob_hash = self.digests[place].partition(":")[2]
+        request = "layer", self.job, self.layers.diff_ids[place], blob_hash, kind, self.layers.shown
         with ExitStack() as held:
             service = held.enter_context(open(writing, "wb"))
             with open(reading, "rb"):

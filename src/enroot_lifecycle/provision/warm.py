@@ -46,10 +46,8 @@ def warm(node: Node, image: str, account: Account, for_all: bool, on_progress: C
     # The user may never have had a job on this node.
     for key in () if is_file else directories.wanted(node.settings.paths):
         directories.make(key, node.settings.paths, account, deadline)
-    shown, hint = (
-        reference.identity(image),
-        f"put it in the site's cache with `pull --shared`, or {NAME_THEM}",
-    )
+    shown = reference.identity(image)
+    hint = f"put it in the site's cache with `pull --shared`, or {NAME_THEM}"
     try:
         made = driver.provide(node, order, image, lambda _: None, deadline, "step", may_import=not for_all)
     except NotCached:

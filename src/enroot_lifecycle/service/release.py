@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import time
 
-from enroot_lifecycle.cleanup import reclaim
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.account import NOGROUP, Account
-from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy.facts import NAME, STEP, Decision, Item, Record
 from enroot_lifecycle.policy.plan import plan
+from enroot_lifecycle.provision import leftovers
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store.layout import overlay_behind, root_of
@@ -26,13 +25,8 @@ def after_marker(node: Node, uid: int, path: str) -> None:
     facts = files.read_json(f"{path}/record.json")
     for record in records.live(node.state, uid, node.boot):
         if record.run.job == facts.get("job"):
-            release(
-                node,
-                Account(uid=uid, gid=facts["gid"]),
-                record,
-                facts["name"],
-                f"{root_of(path)}/{facts['place']}",
-            )
+            target = f"{root_of(path)}/{facts['place']}"
+            release(node, Account(uid=uid, gid=facts["gid"]), record, facts["name"], target)
 
 
 def release(node: Node, account: Account, record: Record, name: str, target: str) -> None:
@@ -72,9 +66,4 @@ def _take_down(node: Node, owner: Owner, job: int | None, overlays: list[Item], 
         time.sleep(pause)
         if not any(map(os.path.isdir, paths)):
             return
-        with node.state.lock_user(owner.account.uid, deadline := Deadline(REMOVAL_SECONDS)):
-            observer, situation = Observer(node), node.situation().replace(released=released)
-            planned = reclaim.move_to_trash(
-                observer, owner, observer.inventory(owner), situation, deadline, of_these
-            )
-        reclaim.finish(observer, owner, planned, deadline)
+        leftovers.remove(node, owner, of_these, REMOVAL_SECONDS, released)

@@ -150,11 +150,8 @@ class Server:
             version = (0, 0)
         if self.next_scan.left() and version == self.cluster_version:
             return
-        first, self.cluster_version, self.next_scan = (
-            version != self.cluster_version,
-            version,
-            Deadline(RESCAN_SECONDS),
-        )
+        is_changed = version != self.cluster_version
+        self.cluster_version, self.next_scan = version, Deadline(RESCAN_SECONDS)
         # Each request says what is wrong with the settings or the store.
         with suppress(OSError, Failure):
             # The last good ones, since named containers need their mounts whatever the cluster file becomes.
@@ -167,7 +164,7 @@ class Server:
             self.watcher.look_at_all(stores)
             self._start(0, partial(cover.keep_up_all, node), "covering")
             binds = Binds(node.settings.enroot.program, node.state.mounts).sources
-            if first or binds != self.binds:
+            if is_changed or binds != self.binds:
                 self.watcher.to_remount |= {uid for store in stores for uid in store.users()}
             self.binds = binds
 
@@ -180,13 +177,12 @@ class Server:
             return
 
         def serve() -> None:
-            groups = None
+            caller = Account(uid=uid, gid=gid)
             # With too many groups for this call, they are looked up.
             with suppress(OSError):
-                groups = tuple(
-                    memoryview(connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)).cast("I")
-                )
-            Worker(connection, Account(uid=uid, gid=gid, groups=groups), pid).serve(self._checked_settings)
+                groups = connection.getsockopt(socket.SOL_SOCKET, SO_PEERGROUPS, 1024)
+                caller = caller.replace(groups=tuple(memoryview(groups).cast("I")))
+            Worker(connection, caller, pid).serve(self._checked_settings)
 
         self._start(uid, serve, "request", connection)
 
@@ -210,9 +206,8 @@ class Server:
 
     def _start_remounts(self) -> None:
         """Once for each user at a time, since a user can stop their part of it."""
-        for uid in self.watcher.to_remount - {
-            task.uid for task in self.workers.tasks() if task.kind == "remount"
-        }:
+        under_way = {task.uid for task in self.workers.tasks() if task.kind == "remount"}
+        for uid in self.watcher.to_remount - under_way:
             self.watcher.to_remount.remove(uid)
             self._start(uid, partial(self._remount, uid), "remount")
 

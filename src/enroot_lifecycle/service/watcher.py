@@ -47,11 +47,9 @@ class Watcher:
         with suppress(OSError, Failure):
             if any(store.again().path != store.path for store in self._stores):
                 return self.look_at_all([store.again() for store in self._stores])
-        for path in {
-            self._watched.get(number) for number in (self._watched if OVERFLOW in changed else changed)
-        }:
-            if path:
-                self._look(path)
+        numbers = self._watched if OVERFLOW in changed else changed
+        for path in {self._watched[number] for number in numbers if number in self._watched}:
+            self._look(path)
 
     def _look(self, path: str, again: bool = False) -> None:
         """At a store, a user's directory in it, or an overlay."""

@@ -26,17 +26,16 @@ from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import JOB, NAME, STEP, Made, Record
 from enroot_lifecycle.policy.plan import is_kept_by_name
-from enroot_lifecycle.provision import driver, precreate
+from enroot_lifecycle.provision import driver, leftovers, precreate
 from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, SEND, SEND_BLOB, TAKEN
 from enroot_lifecycle.provision.wire import Channel, Garbled
 from enroot_lifecycle.service.release import release, release_nameless
 from enroot_lifecycle.service.requests import Request, parse
 from enroot_lifecycle.stack import pyxis, requests, slurmd
-from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks, outcomes, records
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
-from enroot_lifecycle.store import cover, evict, layers, waiting
+from enroot_lifecycle.store import evict, layers, waiting
 from enroot_lifecycle.store.backend import ImageSource, Lacking, Order
 from enroot_lifecycle.store.keys import OPEN_SECONDS
 
@@ -52,6 +51,11 @@ def _cpus_of(pid: int) -> list[int]:
     with suppress(OSError):
         return sorted(os.sched_getaffinity(pid)) if pid else []
     return []
+
+
+def _require_enabled() -> None:
+    if is_disabled():
+        raise Failure("enroot-lifecycle is disabled on this node")
 
 
 class Worker:
@@ -79,9 +83,8 @@ class Worker:
             self._reply("no", failure.message)
             # A caller with no job here must not be able to fill the log.
             if request and not isinstance(error, BadInput | Garbled):
-                self.journal.fail(
-                    self.caller.uid, request.job, "refused", request.name or "a request", failure
-                )
+                name = request.name or "a request"
+                self.journal.fail(self.caller.uid, request.job, "refused", name, failure)
         self.journal.save_counts()
 
     def _reply(self, *fields: object) -> None:
@@ -116,8 +119,7 @@ class Worker:
 
     def _accept_image(self, request: Request) -> tuple[Record, ImageSource, Deadline]:
         node, record = self.node, self._records(self.caller.uid, request.job)[0]
-        if is_disabled():
-            raise Failure("enroot-lifecycle is disabled on this node")
+        _require_enabled()
         if not record.data:
             raise Failure(
                 "the job's record names no data path: it is in a home directory or on a network file system,"
@@ -134,19 +136,12 @@ class Worker:
         node, caller = self.node, self.caller
         if not node.state.is_locked(locks.sending(caller.uid)):
             self._records(caller.uid, request.job)
-        if is_disabled():
-            raise Failure("enroot-lifecycle is disabled on this node")
-        store = cover.open_store(node, Binds(node.settings.enroot.program, node.state.mounts))
+        _require_enabled()
         deadline = waiting.patiently(node.settings.precreate.timeout, self._caller_waits)
-        upload = layers.Upload(
-            node, store, caller, request.diff_id, request.kind == "own", request.reference, deadline
-        )
+        own = request.kind == "own"
+        upload = layers.Upload(node, caller, request.diff_id, own, request.reference, deadline)
         try:
-            upload.receive(
-                self.channel.files[0],
-                request.blob,
-                lambda as_sent: self._reply("ok", SEND_BLOB if as_sent else SEND),
-            )
+            upload.receive(self.channel.files[0], request.blob, self._ask_for_layer)
         except BadLayer as error:
             return self._finish(error.message, error.hint)
         except Failure:
@@ -155,21 +150,18 @@ class Worker:
                 raise
         self._finish()
 
+    def _ask_for_layer(self, as_sent: bool) -> None:
+        self._reply("ok", SEND_BLOB if as_sent else SEND)
+
     def _preload(self, request: Request) -> None:
         record, image, deadline = self._accept_image(request)
-        made = driver.make_ready(
-            self.node, Order(account=self.caller, record=record, cpus=self.cpus), image, deadline
-        )
+        order = Order(account=self.caller, record=record, cpus=self.cpus)
+        made = driver.make(self.node, order, image, lambda _: None, deadline, "step")
         if made.unpacked:
             seconds = time.monotonic() - self.began
             self.journal.log(record.uid, record.run.job, "made", image.shown, "staged in the store", seconds)
-        self._finish(
-            "unpacked"
-            if made.unpacked
-            else "in the store"
-            if made.strategy in ("store", "layers")
-            else made.strategy
-        )
+            return self._finish("unpacked")
+        self._finish("in the store" if made.strategy in ("store", "layers") else made.strategy)
 
     def _create(self, request: Request) -> None:
         node, (record, image, deadline) = self.node, self._accept_image(request)
@@ -205,10 +197,9 @@ class Worker:
                 raise Failure("nobody waits for it any more") from None
         finally:
             if not records.is_live(node.state, record):
-                precreate.clear_up(node, self.caller, record)
-        node.log_made(
-            record.uid, record.run.job, request.name, image.shown, made.replace(file=image.path), self.seconds
-        )
+                leftovers.clear_up(node, self.caller, record)
+        made = made.replace(file=image.path)
+        node.log_made(record.uid, record.run.job, request.name, image.shown, made, self.seconds)
 
     def _describe(self, fd: int, reference: str, deadline: Deadline) -> ImageSource:
         try:
@@ -266,9 +257,7 @@ class Worker:
         """For `enroot-lifecycle remove`, which needs no job. The caller need not wait for the deleting."""
         commands = owner_commands.OwnerCommands(self.node, self.caller, Deadline(owner_commands.SECONDS))
         try:
-            commands.remove(
-                request.container, request.job or None, lambda name: self._finish("removed", name)
-            )
+            commands.remove(request.container, request.job or None, partial(self._finish, "removed"))
         except Failure as error:
             self._finish("bad input" if isinstance(error, BadInput) else "failed", error.message, error.hint)
 
@@ -279,9 +268,8 @@ class Worker:
     def _wait(self, request: Request) -> None:
         """If whoever was making the job's containers has been killed, this takes over."""
         for record in self._records(self.caller.uid, request.job):
-            with waiting.lending(
-                self.node.state, self.cpus, waiting.for_job(record.run.job), Deadline(REPLY_SECONDS)
-            ):
+            borrower = waiting.for_job(record.run.job)
+            with waiting.lending(self.node.state, self.cpus, borrower, Deadline(REPLY_SECONDS)):
                 self._fulfil(record)
         self._finish()
 

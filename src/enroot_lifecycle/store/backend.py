@@ -17,7 +17,7 @@ from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.images.layer_list import LayerList
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.policy.facts import JOB, NAME, Record
+from enroot_lifecycle.policy.facts import JOB, NAME, Item, Record
 from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
@@ -35,9 +35,8 @@ class Lacking(Failure):
 
     @classmethod
     def these(cls, places: Sequence[int], own: bool) -> Lacking:
-        return cls(
-            "the store lacks some of its layers", " ".join(["own" if own else "shared", *map(str, places)])
-        )
+        which = " ".join(["own" if own else "shared", *map(str, places)])
+        return cls("the store lacks some of its layers", which)
 
 
 class Entry(Value):
@@ -115,13 +114,27 @@ class Source:
         with self.new_overlay("probe", keep=False) as path:
             overlay.probe(path, self.account, owner)
 
+    def use(self, entry: Item, what: str, is_new: bool) -> Image:
+        """Note the use of a whole entry of the store, and give the image that it stands for."""
+        store, name = self.store, str(entry.image)
+        cover.note_checked(store, entry.path)
+        entries.note_use(store, self.account.uid, entry, self.file.shown)
+        top = Entry(name=name, path="" if entry.layers else entries.tree_of(entry.path))
+        below = [Entry(name=each, path=entries.tree_of(store.entry(each))) for each in store.layers_of(name)]
+        return Image(
+            entries=[top, *below],
+            description=f"{what}, {'unpacked into the store' if is_new else 'in the store'}",
+            is_new=is_new,
+            size=entry.size,
+            unpack_seconds=entry.unpack_seconds,
+        )
+
     def note_stored(self, image: Image) -> None:
         """For a container on the store's own entries."""
         self.node.journal.count(f"store_lookups {'miss' if image.is_new else 'hit'}")
         if self.order.owner == NAME:
-            entries.make_durable_soon(
-                self.node.state, self.account.uid, self.store.entry(image.entries[0].name)
-            )
+            entry = self.store.entry(image.entries[0].name)
+            entries.make_durable_soon(self.node.state, self.account.uid, entry)
 
 
 class Backend(ABC, Generic[S]):
@@ -132,6 +145,7 @@ class Backend(ABC, Generic[S]):
     def __init__(self, source: Source) -> None:
         assert isinstance(source.file, self.takes)
         self.source, self.node, self.account = source, source.node, source.account
+        self.store, self.order, self.deadline = source.store, source.order, source.deadline
         self.file: S = source.file
 
     @abstractmethod

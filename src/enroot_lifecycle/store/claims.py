@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from enroot_lifecycle.images.room import NoRoom
@@ -82,14 +82,3 @@ class SpaceClaim:
             os.write(self._answering, b"n" if self.refused else b"y")
         elif self.on_progress:
             self.on_progress(report)
-
-
-@contextmanager
-def reserved(
-    node: Node, uid: int, what: str, staging: str, wanted: Amount, deadline: Deadline
-) -> Iterator[None]:
-    """For a copy into `staging`, whose size has been measured."""
-    with SpaceClaim(node, uid, what, os.path.dirname(staging), deadline) as room:
-        room.expect(wanted.size)
-        room.make(wanted)
-        yield

@@ -30,9 +30,12 @@ CLAIMS = "room"
 
 def claims_on(state: State, device: int) -> dict[str, Any]:
     """Each `SpaceClaim` on the disk, the earliest first."""
-    return {
-        token: claim for token, claim in notices.posted(state, CLAIMS).items() if claim["device"] == device
-    }
+    claims = notices.posted(state, CLAIMS)
+    return {token: claim for token, claim in claims.items() if claim["device"] == device}
+
+
+def _entry_to_come(uid: int, size: int) -> Item:
+    return Item(kind="image", uid=uid, directory="", name="", size=size, users={uid: time.time()})
 
 
 class Collector:
@@ -57,9 +60,8 @@ class Collector:
             else:
                 self.node.log_removed(decision, time.monotonic() - began)
                 for uid, source in others.items():
-                    self.node.journal.log(
-                        uid, None, "removed", source or item.name, decision.reason, kind="image"
-                    )
+                    name = source or item.name
+                    self.node.journal.log(uid, None, "removed", name, decision.reason, kind="image")
         for uid, descriptors in held.items():
             unmounting.let_go(self.node.state, uid, descriptors)
 
@@ -125,18 +127,8 @@ class Collector:
 
         Returns whether the disk's margin is now free, with `wanted` besides.
         """
-        newcomers = [
-            Item(
-                kind="image",
-                uid=claim["uid"],
-                directory="",
-                name="",
-                size=claim["size"],
-                users={claim["uid"]: time.time()},
-            )
-            for claim in claims_on(self.node.state, os.stat(self.store.top).st_dev).values()
-            if "uid" in claim
-        ]
+        claims = claims_on(self.node.state, os.stat(self.store.top).st_dev).values()
+        newcomers = [_entry_to_come(claim["uid"], claim["size"]) for claim in claims if "uid" in claim]
 
         def pressure() -> str | None:
             if space.below_margin(space_at(self.store.top), wanted or Amount()):

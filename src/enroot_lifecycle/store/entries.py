@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -94,9 +93,7 @@ def note_use(store: Store, uid: int, entry: Item, source: str, when: float | Non
     # In place, so that a kill leaves nothing else.
     with suppress(OSError), open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         files.let_read(file.fileno(), uid)
-        file.write(
-            json.dumps({"format": FORMAT, "source": source, "size": entry.size, "layers": entry.layers})
-        )
+        json.dump({"format": FORMAT, "source": source, "size": entry.size, "layers": entry.layers}, file)
         file.flush()
         os.utime(path, None if when is None else (when, when))
 
@@ -123,16 +120,11 @@ def uses(store: Store, uid: int) -> dict[str, float]:
 
 def every_entry(store: Store, thorough: bool = False) -> list[Item]:
     """Each counts as its last user's, and a layer as a part of an image that has it."""
-    found = list(_every_entry(store, thorough))
-    return fold_layers(found, store.pins() if any(item.layers for item in found) else ())
-
-
-def _every_entry(store: Store, thorough: bool) -> Iterator[Item]:
     users: dict[str, dict[int, float]] = {}
     for uid in store.users():
         for name, moment in uses(store, uid).items():
             users.setdefault(name, {})[uid] = moment
-    whole = set()
+    found, whole = [], set()
     for name in sorted({*store.entry_names(), *users}, reverse=True):
         try:
             item = describe(store, store.entry(name), thorough)
@@ -144,7 +136,8 @@ def _every_entry(store: Store, thorough: bool) -> Iterator[Item]:
             whole.add(key_of(name))
         used, uid = max(((moment, uid) for uid, moment in users.get(name, {}).items()), default=(None, 0))
         source = source_for(store, uid, item) or (item.source if uid == 0 else None)
-        yield item.replace(uid=uid, used=used, users=users.get(name, {}), source=source)
+        found.append(item.replace(uid=uid, used=used, users=users.get(name, {}), source=source))
+    return fold_layers(found, store.pins() if any(item.layers for item in found) else ())
 
 
 def entries_seen_by(store: Store, uid: int) -> list[Item]:
@@ -152,12 +145,9 @@ def entries_seen_by(store: Store, uid: int) -> list[Item]:
     found = []
     for name, moment in uses(store, uid).items():
         note = files.read_json(f"{store.directory(uid)}/{USE}{name}")
-        item = _noted(store, name).replace(
-            source=note.get("source"), size=note.get("size"), layers=note.get("layers", {})
-        )
-        found.append(
-            item.replace(uid=uid, used=moment, users={uid: moment}, busy="other users may use it too")
-        )
+        item = _noted(store, name).replace(uid=uid, used=moment, users={uid: moment})
+        item = item.replace(source=note.get("source"), size=note.get("size"), layers=note.get("layers", {}))
+        found.append(item.replace(busy="other users may use it too"))
     return fold_layers(found, {overlay.image for overlay in store.overlays_of(uid)})
 
 

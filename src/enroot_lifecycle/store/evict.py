@@ -27,9 +27,8 @@ def evict(node: Node, uid: int, image: str, deadline: Deadline) -> dict[str, Any
                 stay.append(decision.reason)
         collector.evict(going, deadline)
         gone = {decision.item.path for decision in node.removed}
-        stay += [
-            node.failures.get(d.item.path, "it is in use again") for d in going if d.item.path not in gone
-        ]
+        left = (decision.item.path for decision in going if decision.item.path not in gone)
+        stay += [node.failures.get(path, "it is in use again") for path in left]
     freed = sum(decision.item.size or 0 for decision in node.removed)
     return {"removed": len(node.removed), "bytes": freed, "kept": sorted(set(stay))}
 

@@ -49,11 +49,8 @@ def mount(image: ImageFile, path: str, account: Account, limits: confine.Limits,
     """Mount the image for the overlay at `path`. The caller holds a lock on this user's lazy images."""
     readers = _readers(os.path.dirname(path))
     for other, reader in readers.items():
-        if (
-            _entry_of(other) == _entry_of(path)
-            and _state(reader) in ("R", "S", "D")
-            and _join(other, reader, path, deadline)
-        ):
+        can_serve = _entry_of(other) == _entry_of(path) and _state(reader) in ("R", "S", "D")
+        if can_serve and _join(other, reader, path, deadline):
             return
     if len(set(readers.values())) >= IMAGES_OF_A_USER:
         raise Failure(f"the user already has {IMAGES_OF_A_USER} lazy images in use, which is the limit")
@@ -134,11 +131,8 @@ def _start(
         # Only root gets in, and so the overlay, which acts as whoever mounted it.
         options = f"fd={device.fileno()},rootmode=40000,user_id=0,group_id=0"
         syscalls.mount(PROGRAM, lower, f"fuse.{PROGRAM}", syscalls.MS_RDONLY, options)
-        arguments = [
-            f"-ouid={account.uid},gid={account.gid}",
-            f"/proc/self/fd/{image.fd}",
-            f"/dev/fd/{device.fileno()}",
-        ]
+        owner = f"-ouid={account.uid},gid={account.gid}"
+        arguments = [owner, f"/proc/self/fd/{image.fd}", f"/dev/fd/{device.fileno()}"]
 
         def become_reader() -> None:
             os.dup2(complaints.fileno(), 2)

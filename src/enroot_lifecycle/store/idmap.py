@@ -47,9 +47,8 @@ def _namespace(owner: Account, user: Account) -> int:
         for table, inner, outer in (("uid_map", owner.uid, user.uid), ("gid_map", owner.gid, user.gid)):
             with open(f"/proc/{pid}/{table}", "wb", buffering=0) as file:
                 # Not even root can pass a directory whose owner is not mapped, such as those above a layer.
-                file.write(
-                    b"%d %d 1" % (inner, outer) + (b"\n0 %d 1" % inner if inner == BUILDER.uid else b"")
-                )
+                roots = b"\n0 %d 1" % inner if inner == BUILDER.uid else b""
+                file.write(b"%d %d 1" % (inner, outer) + roots)
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
     finally:
         for fd in (made[0], *waiting):

@@ -72,14 +72,10 @@ def is_whole(entry: str, thorough: bool) -> bool:
                 start = int.from_bytes(os.urandom(4), "little") % size
                 rows = index.read(WINDOW).split(b"\0")[:-1]
                 rows += os.pread(index.fileno(), WINDOW, start).split(b"\0")[1:-1]
-        tree = os.open(f"{entry}/private/tree", os.O_PATH)
-        try:
+        with files.Descriptor(f"{entry}/private/tree", os.O_PATH) as tree:
             pairs = (row.split(b" ", 1) for row in rows)
-            return bool(rows) and all(
-                os.lstat(path, dir_fd=tree).st_ctime_ns == int(ns) for ns, path in pairs
-            )
-        finally:
-            os.close(tree)
+            unchanged = (os.lstat(path, dir_fd=tree).st_ctime_ns == int(ns) for ns, path in pairs)
+            return bool(rows) and all(unchanged)
     except (OSError, ValueError):
         return False
 

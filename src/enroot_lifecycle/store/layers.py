@@ -20,9 +20,10 @@ from enroot_lifecycle.linux.files import STAGING
 from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.policy.collect import budget_of
 from enroot_lifecycle.policy.facts import Item
+from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.store import entries, slots
+from enroot_lifecycle.store import cover, entries, slots
 from enroot_lifecycle.store.build import Build
 from enroot_lifecycle.store.collector import TIDY_SECONDS, Collector
 from enroot_lifecycle.store.idmap import BUILDER, in_private
@@ -48,22 +49,10 @@ class Upload:
     """Of one layer, by one user. Other users' uploads of it share no lock with this one but for a rename."""
 
     def __init__(
-        self,
-        node: Node,
-        store: Store,
-        account: Account,
-        diff_id: str,
-        own: bool,
-        image: str,
-        deadline: Deadline,
+        self, node: Node, account: Account, diff_id: str, own: bool, image: str, deadline: Deadline
     ) -> None:
-        self.node, self.store, self.uid, self.diff_id, self.deadline = (
-            node,
-            store,
-            account.uid,
-            diff_id,
-            deadline,
-        )
+        self.node, self.uid, self.diff_id, self.deadline = node, account.uid, diff_id, deadline
+        self.store = cover.open_store(node, Binds(node.settings.enroot.program, node.state.mounts))
         self.key, self.what = key_of(diff_id, account if own else None), entries.layer_of(image)
         self.maker = in_private(account, deadline) if own else BUILDER
 
@@ -111,18 +100,14 @@ class Upload:
         most = budget_of(settings, space_at(store.top).capacity)
         as_sent = bool(found and blob and blob == files.read_json(f"{found.path}/meta.json").get("blob"))
         with Build(node, store, name, self.uid, self.what, self.maker, self.deadline) as build:
-            unpack = partial(
-                untar.unpack, stream, self.diff_id, most, f"./{TOP}", build.claim.ask, Deadline(math.inf)
-            )
-            check = partial(untar.check, stream, blob if as_sent else self.diff_id, most)
+            if found:
+                work = partial(untar.check, stream, blob if as_sent else self.diff_id, most)
+            else:
+                endless = Deadline(math.inf)
+                work = partial(untar.unpack, stream, self.diff_id, most, f"./{TOP}", build.claim.ask, endless)
             ask_for_it(as_sent)
             # One CPU hashes, and one runs tar.
-            build.run(
-                check if found else unpack,
-                [stream],
-                partial(limits_of, settings, least=2),
-                settings.precreate.timeout,
-            )
+            build.run(work, [stream], partial(limits_of, settings, least=2), settings.precreate.timeout)
             if not found:
                 _convert_whiteouts(f"{entries.tree_of(build.path)}/{TOP}", self.maker, self.deadline)
                 if build.finish(blob=blob).inodes > layer_list.MAX_LAYER_FILES:

@@ -35,8 +35,7 @@ from enroot_lifecycle.linux.paths import our_directory
 from enroot_lifecycle.policy.facts import JOB, NAME, Item, Tie, key_of
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import State
-from enroot_lifecycle.state.node import choose_place as choose_place
-from enroot_lifecycle.state.node import store_places
+from enroot_lifecycle.state.node import choose_place, store_places
 from enroot_lifecycle.state.records import parse_run
 from enroot_lifecycle.store import legacy
 from enroot_lifecycle.text import is_number
@@ -204,10 +203,9 @@ class Store:
             for name in files.names_in(directory):
                 item = self.item("trash", uid, f"{directory}/{name}")
                 if name.startswith(STAGING):
-                    busy = state.is_locked(locks.image(key := name[len(STAGING) :]))
-                    item = item.replace(
-                        kind="staging", image=key, busy="it is being unpacked" if busy else ""
-                    )
+                    key = name.removeprefix(STAGING)
+                    busy = "it is being unpacked" if state.is_locked(locks.image(key)) else ""
+                    item = item.replace(kind="staging", image=key, busy=busy)
                 elif overlay := self.overlay_at(uid, item.path):
                     item = self._with_record(overlay, state)
                 elif not name.startswith(TRASH):

@@ -10,6 +10,7 @@ import errno
 import fcntl
 import os
 import sys
+from contextlib import suppress
 
 from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.linux import syscalls
@@ -51,13 +52,10 @@ def _loop_device(file: int, label: bytes) -> tuple[int, str]:
                 device = os.open(f"/dev/{block}", os.O_RDONLY)
             except OSError:
                 continue
-            try:
-                if fcntl.ioctl(device, LOOP_GET_STATUS64, bytes(INFO_SIZE))[NAME_AT:].startswith(
-                    label + b"\0"
-                ):
+            with suppress(OSError):
+                info = fcntl.ioctl(device, LOOP_GET_STATUS64, bytes(INFO_SIZE))
+                if info[NAME_AT:].startswith(label + b"\0"):
                     return device, f"/dev/{block}"
-            except OSError:
-                pass
             os.close(device)
     info = bytes(FLAGS_AT) + _u32(READ_ONLY | AUTOCLEAR) + label
     configuration = (_u32(file) + _u32(0) + info).ljust(8 + INFO_SIZE + 64, b"\0")

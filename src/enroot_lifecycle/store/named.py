@@ -49,7 +49,7 @@ class Names:
             self.mount(overlay, place, aside, link.mark if link else None)
             put = partial(_replace, aside, link) if link else partial(syscalls.rename_no_replace, aside, name)
             try:
-                mount_points.beneath(self.account, self.data, aside, put, self.deadline)
+                self._beneath(aside, put)
             except Failure:
                 # A child that was killed at its last step may have done the work.
                 if not self._shows(name, overlay):
@@ -60,8 +60,7 @@ class Names:
     def mount(self, overlay: str, place: str, name: str, mark: int | None) -> None:
         """On a placeholder, which from now on stands for the overlay."""
         # The user can change both directories, so each is opened once and used by its descriptor.
-        point = os.open(name, os.O_PATH | NO_FOLLOW, dir_fd=self.data)
-        try:
+        with files.Descriptor(name, os.O_PATH | NO_FOLLOW, self.data) as point:
             status = os.fstat(point)
             if (status.st_uid, status.st_dev) != (self.account.uid, os.fstat(self.data).st_dev):
                 raise Failure(f"{name} was replaced while it was being mounted")
@@ -70,19 +69,14 @@ class Names:
             with open_directory(f"{root_of(overlay)}/{place}", MountTable()) as files_of_it:
                 source, target = (f"/proc/self/fd/{fd}" for fd in (files_of_it.fd, point))
                 syscalls.mount(source, target, "bind", syscalls.MS_BIND)
-        finally:
-            os.close(point)
-        job_namespaces.show(
-            self.node, self.account.uid, f"{os.readlink(f'/proc/self/fd/{self.data}')}/{name}"
-        )
+        data = os.readlink(f"/proc/self/fd/{self.data}")
+        job_namespaces.show(self.node, self.account.uid, f"{data}/{name}")
 
     def link(self, item: Item, target: str) -> None:
         """Put a link in the place of a name."""
         self._as_user(partial(os.symlink, target, aside := _aside()))
         try:
-            mount_points.beneath(
-                self.account, self.data, item.name, partial(_replace, aside, item), self.deadline
-            )
+            self._beneath(item.name, partial(_replace, aside, item))
         finally:
             self._clear(aside)
 
@@ -91,7 +85,7 @@ class Names:
             _require_same(item)
             (os.unlink if os.path.islink(item.name) else os.rmdir)(item.name)
 
-        mount_points.beneath(self.account, self.data, item.name, remove, self.deadline)
+        self._beneath(item.name, remove)
 
     def _shows(self, name: str, overlay: str) -> bool:
         with suppress(OSError):
@@ -105,6 +99,9 @@ class Names:
                 syscalls.unmount(f"/proc/self/fd/{self.data}/{aside}", syscalls.MNT_DETACH)
             is_link = stat.S_ISLNK(os.lstat(aside, dir_fd=self.data).st_mode)
             self._as_user(partial(os.unlink if is_link else os.rmdir, aside))
+
+    def _beneath(self, name: str, work: Callable[[], None]) -> None:
+        mount_points.beneath(self.account, self.data, name, work, self.deadline)
 
     def _as_user(self, work: Callable[[], None]) -> None:
         as_user(self.account, work, self.deadline, "naming the container", inside=self.data)

@@ -30,7 +30,7 @@ def mark_forerunners(store: Store, file: ImageFile, account: Account, deadline: 
 
     def is_forerunner(entry: str) -> bool:
         meta = files.read_json(f"{entry}/meta.json")
-        if (version := meta.get("version", "")) in ("", file.version):
+        if (version := str(meta.get("version", ""))) in ("", file.version):
             return False
         if meta["source"] == file.path:
             return True

@@ -48,12 +48,8 @@ def lay_out(path: str, account: Account, **record: object) -> None:
 
 def _charge_like(data: str, directory: str) -> None:
     """What is written to a container must count against the quota of the user's data directory."""
-    with open_directory(data) as cursor:
-        device, opened = cursor.status.st_dev, cursor.reopen()
-    try:
-        project = projects.project_of(opened)
-    finally:
-        os.close(opened)
+    with open_directory(data) as cursor, files.Descriptor(".", dir_fd=cursor.fd) as opened:
+        device, project = cursor.status.st_dev, projects.project_of(opened)
     if project and device != os.stat(directory).st_dev:
         raise NoOverlay(f"{data} has a project quota, and the store is on another file system")
     if project:
@@ -146,6 +142,8 @@ def mount_on_image(path: str, account: Account) -> None:
     for name in names:
         os.rename(f"{root}/{name}", f"{root}/{TOP}/{name}")
     os.chmod(f"{root}/{TOP}", stat.S_IMODE(os.stat(lower).st_mode) | stat.S_IRWXU)
+    # The overlay has a copy of its own.
+    syscalls.unmount(lower, syscalls.MNT_DETACH)
 
 
 def arrange(path: str, place: str, account: Account) -> str:

@@ -50,7 +50,3 @@ def of_node(state: State, deadline: Deadline, idle: bool = False) -> Lock:
 
 def idle_slot(uid: int) -> str:
     return locks.slots(f"{uid} idle", 1)[0]
-
-
-def is_idly_unpacking(state: State, uid: int) -> bool:
-    return state.is_locked(idle_slot(uid))

@@ -56,9 +56,8 @@ def _empty(store: int, deadline: Deadline) -> bool:
     if not is_store or glob(f"v?/*/{OVERLAY}*.{NAME}.*"):
         return False
     # Not by the mount table, whose paths a user can change.
-    if any(
-        os.path.ismount(root_of(path)) or os.path.ismount(f"{path}/root") for path in glob(f"v?/*/{OVERLAY}*")
-    ):
+    overlays = glob(f"v?/*/{OVERLAY}*")
+    if any(os.path.ismount(root_of(path)) or os.path.ismount(f"{path}/root") for path in overlays):
         return False
     cover.take_off(store)
     os.chdir(store)

@@ -16,6 +16,7 @@ from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.confine import Limits
+from enroot_lifecycle.linux.files import Descriptor
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.state.node import Node
@@ -32,8 +33,6 @@ def inside(
     limits: Limits | None = None,
 ) -> T:
     """Run `work` in a child that stands in the directory: with the account's rights, or else with ours."""
-    with open_directory(directory) as cursor:
-        opened = cursor.reopen()
 
     def enter_and_work() -> T:
         removal.regain(opened)
@@ -41,14 +40,11 @@ def inside(
             os.chdir(opened)
         return work()
 
-    try:
+    doing = f"removing in {directory}"
+    with open_directory(directory) as cursor, Descriptor(".", dir_fd=cursor.fd) as opened:
         if account:
-            return as_user(
-                account, enter_and_work, deadline, f"removing in {directory}", opened, (), on_progress, limits
-            )
-        return in_child(enter_and_work, deadline, f"removing in {directory}", [opened], on_progress)
-    finally:
-        os.close(opened)
+            return as_user(account, enter_and_work, deadline, doing, opened, (), on_progress, limits)
+        return in_child(enter_and_work, deadline, doing, [opened], on_progress)
 
 
 def delete_trash(

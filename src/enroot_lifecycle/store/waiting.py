@@ -54,6 +54,5 @@ def lending(state: State, cpus: Collection[int], to: str, deadline: Deadline) ->
 
 def lent(state: State, *to: str) -> int:
     """A CPU counts once, however many of its job's steps wait."""
-    return len(
-        {cpu for each in notices.posted(state, BOARD).values() if each["to"] in to for cpu in each["cpus"]}
-    )
+    loans = notices.posted(state, BOARD).values()
+    return len({cpu for loan in loans if loan["to"] in to for cpu in loan["cpus"]})

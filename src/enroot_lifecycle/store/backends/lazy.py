@@ -5,7 +5,7 @@ from __future__ import annotations
 from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.state import locks
-from enroot_lifecycle.store import fuse
+from enroot_lifecycle.store import fuse, overlay
 from enroot_lifecycle.store.backend import Entry, Image
 from enroot_lifecycle.store.backends.mounted import Mounted
 from enroot_lifecycle.store.backends.store import Unpacked
@@ -13,7 +13,7 @@ from enroot_lifecycle.store.backends.store import Unpacked
 
 class Lazy(Mounted):
     def image(self) -> Image | None:
-        wanted = self.node.settings.precreate.first_use == "lazy" and self.source.order.name
+        wanted = self.node.settings.precreate.first_use == "lazy" and self.order.name
         if not wanted or Unpacked(self.source).has_entry():
             return None
         entry = Entry(name=f"lazy{self.own_key}")
@@ -22,7 +22,7 @@ class Lazy(Mounted):
     def mount_overlay(self, image: Image, path: str) -> None:
         with self.node.state.lock(locks.image(f"lazy{self.account.uid}"), self.soon):
             fuse.mount(self.file, path, self.account, limits_of(self.node.settings), self.soon)
-        in_child(lambda: self.stack(path), self.soon, "reading it")
+        in_child(lambda: overlay.mount_on_image(path, self.account), self.soon, "reading it")
 
     collect = staticmethod(fuse.leave)
 

@@ -15,17 +15,17 @@ from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.images import leases, modes
 from enroot_lifecycle.images.cache_layout import FILE, LEASES
-from enroot_lifecycle.linux import children, files, syscalls
+from enroot_lifecycle.linux import children, files
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.policy.facts import NAME
 from enroot_lifecycle.state import locks, records
-from enroot_lifecycle.store import overlay, slots
+from enroot_lifecycle.store import slots
 from enroot_lifecycle.store.backend import FileBackend, Image, Source
 from enroot_lifecycle.store.backends.store import Unpacked
 from enroot_lifecycle.store.keys import OPEN_SECONDS
-from enroot_lifecycle.store.layout import TOP, lower_of, root_of
+from enroot_lifecycle.store.layout import TOP, root_of
 from enroot_lifecycle.store.overlay import NoOverlay
 
 IDLE_SECONDS = 3600
@@ -45,7 +45,7 @@ class Mounted(FileBackend):
 
     @abstractmethod
     def mount_overlay(self, image: Image, path: str) -> None:
-        """Mount the file at `lower_of(path)`, and call `stack`."""
+        """Mount the file at `lower_of(path)`, and call `overlay.mount_on_image`."""
 
     def is_slow(self) -> bool:
         """Whether an unpacked copy would serve later containers better."""
@@ -55,7 +55,7 @@ class Mounted(FileBackend):
     def prepare(self) -> Iterator[Image | None]:
         try:
             # A named container must not stand on a file that may vanish.
-            lasting = self.source.order.lasting or self.source.order.owner == NAME
+            lasting = self.order.lasting or self.order.owner == NAME
             image = self.image() if self.shared_key and not lasting else None
             if image and self.fixes.obstacle:
                 raise Failure(self.fixes.obstacle)
@@ -66,17 +66,9 @@ class Mounted(FileBackend):
     def mount(self, image: Image, path: str) -> None:
         self.mount_overlay(image, path)
         if (fixes := self.fixes).wrong:
-            deadline = self.source.deadline.within(OPEN_SECONDS)
-            top = os.open(f"{root_of(path)}/{TOP}", os.O_PATH | NO_FOLLOW)
-            try:
+            deadline = self.deadline.within(OPEN_SECONDS)
+            with files.Descriptor(f"{root_of(path)}/{TOP}", os.O_PATH | NO_FOLLOW) as top:
                 as_user(self.account, lambda: modes.apply(fixes), deadline, "correcting its modes", top)
-            finally:
-                os.close(top)
-
-    def stack(self, path: str) -> None:
-        overlay.mount_on_image(path, self.account)
-        # The overlay has a copy of its own.
-        syscalls.unmount(lower_of(path), syscalls.MNT_DETACH)
 
     def finish(self, image: Image) -> None:
         # A job that names a cached file by its path, as `pull` and `stage` print it, has fetched nothing.
@@ -86,7 +78,7 @@ class Mounted(FileBackend):
             state, key = self.node.state, self.shared_key
             if key not in (used := state.note("mounted").get("keys", ())):
                 state.write_note("mounted", keys=[key, *used][:REMEMBERED])
-            elif not slots.is_idly_unpacking(state, self.account.uid):
+            elif not state.is_locked(slots.idle_slot(self.account.uid)):
                 children.detach(self._unpack_idly, [self.file.fd])
 
     # The modes that differ from those of `enroot create`
@@ -129,7 +121,7 @@ class Mounted(FileBackend):
     # In the background
 
     def _lease(self) -> None:
-        node, record, entry = self.node, self.source.order.record, os.path.dirname(self.file.path)
+        node, record, entry = self.node, self.order.record, os.path.dirname(self.file.path)
         job = record.leader or record.run.job
         name = leases.for_job(job).name
         if os.path.lexists(f"{entry}/{name}") or os.path.lexists(f"{entry}/{LEASES}/{name}"):
@@ -150,7 +142,7 @@ class Mounted(FileBackend):
     def _unpack_idly(self) -> None:
         journal, began, uid, shown = self.node.journal, time.monotonic(), self.account.uid, self.file.shown
         journal.counts = {}
-        order = self.source.order.replace(name="", idle=True, may_unpack=True, cpus=())
+        order = self.order.replace(name="", idle=True, may_unpack=True, cpus=())
         try:
             source = Source(self.node, order, self.file, Deadline(IDLE_SECONDS))
             with Unpacked(source).prepare() as image:

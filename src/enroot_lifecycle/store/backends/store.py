@@ -18,15 +18,14 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.confine import Limits
 from enroot_lifecycle.policy.facts import Item, key_of
 from enroot_lifecycle.state import locks
-from enroot_lifecycle.store import cover, entries, legacy, outdated, slots, waiting
-from enroot_lifecycle.store.backend import Entry, FileBackend, Image, Source
+from enroot_lifecycle.store import entries, legacy, outdated, share, slots, waiting
+from enroot_lifecycle.store.backend import FileBackend, Image, Source
 from enroot_lifecycle.store.build import Build
 from enroot_lifecycle.store.collector import TIDY_SECONDS
 from enroot_lifecycle.store.idmap import BUILDER, in_private
 from enroot_lifecycle.store.keys import OPEN_SECONDS
 from enroot_lifecycle.store.layout import TOP
 from enroot_lifecycle.store.overlay import NoOverlay
-from enroot_lifecycle.store.share import Share
 
 SPARE_THREADS = 32
 
@@ -34,14 +33,13 @@ SPARE_THREADS = 32
 class Unpacked(FileBackend):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.store, self.order = source.store, source.order
         self.keys = [key for key in (self.shared_key, self.own_key) if key]
 
     @contextmanager
     def prepare(self) -> Iterator[Image]:
         """Nothing that runs under a shared entry's lock has a user's uid, so no user can stall another."""
         source = self.source
-        legacy.convert_entry(self.node, self.store, self.account.uid, self.own_key, source.deadline)
+        legacy.convert_entry(self.node, self.store, self.account.uid, self.own_key, self.deadline)
         for key in filter(self.store.copies_of, self.keys):
             with self._locked(key):
                 if image := self._find(key):
@@ -49,7 +47,7 @@ class Unpacked(FileBackend):
                     return
         self.order.require_unpacking(self.file.path)
         # An image's files take no less than the image does.
-        Share(source).require(self.file.size)
+        share.require(source, self.file.size)
         (key, maker), image = self._key_and_maker(), None
         try:
             with self._locked(key, unpacking=True):
@@ -57,7 +55,7 @@ class Unpacked(FileBackend):
         finally:
             if not image:
                 # A step that unpacks its own copy needs the room of what has failed.
-                deadline = Deadline(max(source.deadline.left(), TIDY_SECONDS))
+                deadline = Deadline(max(self.deadline.left(), TIDY_SECONDS))
                 source.collector.empty_trash([0], deadline, quietly=True)
 
     def finish(self, image: Image) -> None:
@@ -69,7 +67,7 @@ class Unpacked(FileBackend):
     @contextmanager
     def _locked(self, key: str, unpacking: bool = False) -> Iterator[None]:
         state, idle, began = self.node.state, self.order.idle, time.monotonic()
-        deadline = Deadline(0) if idle else self.source.deadline
+        deadline = Deadline(0) if idle else self.deadline
         with ExitStack() as held:
             with ExitStack() as wait:
                 if not idle:
@@ -88,22 +86,13 @@ class Unpacked(FileBackend):
         return self._use(found, is_new=False) if found else None
 
     def _use(self, entry: Item, is_new: bool) -> Image:
-        assert entry.image
-        cover.note_checked(self.store, entry.path)
-        entries.note_use(self.store, self.account.uid, entry, self.file.shown)
-        return Image(
-            entries=[Entry(name=entry.image, path=entries.tree_of(entry.path))],
-            description=f"{self.file.shown}, {'unpacked into the store' if is_new else 'in the store'}",
-            is_new=is_new,
-            size=entry.size,
-            unpack_seconds=entry.unpack_seconds,
-            is_shared=key_of(entry.image) == self.shared_key,
-        )
+        image = self.source.use(entry, self.file.shown, is_new)
+        return image.replace(is_shared=key_of(str(entry.image)) == self.shared_key)
 
     def _key_and_maker(self) -> tuple[str, Account]:
         """The builder makes a shared entry, if it can read the file and the node has idmapped mounts."""
         source, account = self.source, self.account
-        groups = groups_of(account, source.deadline)
+        groups = groups_of(account, self.deadline)
         if self.shared_key and (builder := self._reading_builder([account.gid, *groups])):
             try:
                 source.probe(builder)
@@ -112,22 +101,19 @@ class Unpacked(FileBackend):
                 why = f"the node has no idmapped mounts: {error.message}"
                 source.notes.append(f"unpacked for this user alone, since {why}")
         source.probe(account)
-        return self.own_key, in_private(account, source.deadline)
+        return self.own_key, in_private(account, self.deadline)
 
     def _reading_builder(self, groups: list[int]) -> Account | None:
         """unsquashfs takes no descriptor, and opening one again checks the file's mode again."""
         status = os.fstat(fd := self.file.fd)
         lent = not status.st_mode & stat.S_IROTH and status.st_gid in set(groups) - {0}
         builder = BUILDER.replace(groups=(status.st_gid,) if lent else ())
-        soon, doing = self.source.deadline.within(OPEN_SECONDS), f"opening {self.file.path}"
-        return (
-            builder
-            if as_user(builder, partial(squashfs.can_reopen, self.file), soon, doing, keep=[fd])
-            else None
-        )
+        soon, doing = self.deadline.within(OPEN_SECONDS), f"opening {self.file.path}"
+        can_read = as_user(builder, partial(squashfs.can_reopen, self.file), soon, doing, keep=[fd])
+        return builder if can_read else None
 
     def _build(self, key: str, maker: Account) -> Image:
-        node, order, file, deadline = self.node, self.order, self.file, self.source.deadline
+        node, order, file, deadline = self.node, self.order, self.file, self.deadline
         is_wanted = partial(node.state.is_locked, locks.wanted(key))
         # Nobody should wait for work that gets only idle time: they start again at full speed.
         deadline = deadline.changed(lambda: not is_wanted()) if order.idle else deadline.or_while(is_wanted)
@@ -147,9 +133,8 @@ class Unpacked(FileBackend):
             build.claim.on_progress = order.on_progress
             build.claim.expect(file.size)
             unpack = partial(squashfs.unpack, file, f"./{TOP}", threads, Deadline(math.inf), build.claim.ask)
-            build.run(
-                unpack, [file.fd], limits, deadline.left() if order.idle else node.settings.precreate.timeout
-            )
+            patience = deadline.left() if order.idle else node.settings.precreate.timeout
+            build.run(unpack, [file.fd], limits, patience)
             build.finish(**outdated.facts_of(file, self.account))
             path = build.publish(key)
         if (made := entries.describe(self.store, path)).broken:

@@ -14,7 +14,7 @@ from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.guarded import is_among, require_guarded
 from enroot_lifecycle.state import locks
-from enroot_lifecycle.store import loop
+from enroot_lifecycle.store import loop, overlay
 from enroot_lifecycle.store.backend import Entry, Image
 from enroot_lifecycle.store.backends.mounted import Mounted
 from enroot_lifecycle.store.backends.store import Unpacked
@@ -38,7 +38,7 @@ class Trusted(Mounted):
             raise Failure("its files have more than one uid or gid", "build it with mksquashfs -all-root")
         if Unpacked(self.source).has_entry() and self.saved_fixes().get("count", 0) > MANY_MODES:
             return None
-        if not self.source.order.name and self.is_slow():
+        if not self.order.name and self.is_slow():
             return None
         entry = Entry(name=f"trusted{self.shared_key}")
         return Image(entries=[entry], description=f"the trusted image {self.file.shown}")
@@ -49,7 +49,7 @@ class Trusted(Mounted):
     def mount_overlay(self, image: Image, path: str) -> None:
         def mount() -> None:
             loop.mount(self.file, str(self.shared_key), path, self.account)
-            self.stack(path)
+            overlay.mount_on_image(path, self.account)
 
         # No user has a hand in this child, so it may hold a lock that other users' jobs wait for.
         with self.node.state.lock(locks.image(image.entries[0].name), self.soon):
