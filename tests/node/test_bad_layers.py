@@ -12,6 +12,7 @@ from enroot_lifecycle.images.layer_list import LayerList
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.store import layers
 from harness.layers import BASE, digest_of, layer
+from harness.service import until
 from harness.site import run
 from harness.steps import entries
 from lab.users import ANA, BEN
@@ -159,3 +160,14 @@ def test_a_layer_can_set_no_attribute_and_no_setuid_bit(site, steps, registry):
     assert ((made / "file").read_text(), stat.S_IMODE((made / "file").stat().st_mode)) == ("mine", 0o755)
     stored = run("find", site.store_path() / "v2/images", "-path", "*/tree/*").stdout.splitlines()
     assert len(stored) > 10 and not any(map(os.listxattr, stored))
+
+
+def test_a_layer_is_not_waited_for_once_its_job_has_ended(site, steps):
+    steps.new_job()
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb"):
+        caller = steps.service.call("layer", steps.jobs[ANA], diff_id(BASE), "", "shared", "test", fd=reading)
+        assert caller.answer() == ["ok", "send"]
+        steps.end_job()
+        until(lambda: all(".enroot-lifecycle-staging." not in name for name in entries(site)), "its end")
+        assert caller.answer()[0] == "no"

@@ -53,6 +53,10 @@ def _cpus_of(pid: int) -> list[int]:
     return []
 
 
+def _no_job(uid: int, job: int) -> BadInput:
+    return BadInput(f"uid {uid} has no live job {job} on this node")
+
+
 def _require_enabled() -> None:
     if is_disabled():
         raise Failure("enroot-lifecycle is disabled on this node")
@@ -111,7 +115,7 @@ class Worker:
         """The steps of a heterogeneous job know only the leader's id."""
         live = [r for r in records.live(self.node.state, uid, self.node.boot) if job in (r.run.job, r.leader)]
         if not live:
-            raise BadInput(f"uid {uid} has no live job {job} on this node")
+            raise _no_job(uid, job)
         return sorted(live, key=lambda record: record.run.job != job)
 
     def _ping(self, _: Request) -> None:
@@ -134,10 +138,12 @@ class Worker:
 
     def _layer(self, request: Request) -> None:
         node, caller = self.node, self.caller
-        if not node.state.is_locked(locks.sending(caller.uid)):
-            self._records(caller.uid, request.job)
+        if not self._may_send(request.job):
+            raise _no_job(caller.uid, request.job)
         _require_enabled()
-        deadline = waiting.patiently(node.settings.precreate.timeout, self._caller_waits)
+        deadline = waiting.patiently(
+            node.settings.precreate.timeout, lambda: self._caller_waits() and self._may_send(request.job)
+        )
         own = request.kind == "own"
         upload = layers.Upload(node, caller, request.diff_id, own, request.reference, deadline)
         try:
@@ -149,6 +155,12 @@ class Worker:
             if self._caller_waits():
                 raise
         self._finish()
+
+    def _may_send(self, job: int) -> bool:
+        """For a live job of theirs, or while root has a child of theirs send layers."""
+        state, uid = self.node.state, self.caller.uid
+        live = records.live(state, uid, self.node.boot)
+        return any(job in (each.run.job, each.leader) for each in live) or state.is_locked(locks.sending(uid))
 
     def _ask_for_layer(self, as_sent: bool) -> None:
         self._reply("ok", SEND_BLOB if as_sent else SEND)
