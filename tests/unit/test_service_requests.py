@@ -24,6 +24,7 @@ GOOD = {
     "owner": st.sampled_from(["", "job"]),
     "reference": st.text("/ab.#:", max_size=20),
     "diff_id": st.binary(min_size=32, max_size=32).map(bytes.hex),
+    "blob": st.just("") | st.binary(min_size=32, max_size=32).map(bytes.hex),
     "kind": st.sampled_from(["shared", "own"]),
     "container": st.text("/ab. ", max_size=20),
     "target": st.text("/ab. ", max_size=20),
