@@ -125,7 +125,10 @@ def test_a_login_node_answers_from_the_reports_while_the_nodes_are_full(cluster)
     assert outcomes(cluster, jobs[0], status=1)[1] == dict.fromkeys(
         cluster.nodes, "it has left you no report"
     )
+    assert f"`log --job {jobs[0]} --through-slurm` asks" in log(cluster, jobs[0], status=1).stderr
+    assert "add --job ID" in cluster.run(["enroot-lifecycle", "log"], user=ANA).stderr
     sweep()
+    assert "hint" not in log(cluster, jobs[0]).stderr
 
     told = log(cluster, jobs[0]).stdout
     assert "main_1 on n[1-2]: made" in told and "from reports under 5m old: n[1-2]" in told
@@ -139,4 +142,11 @@ def test_a_login_node_answers_from_the_reports_while_the_nodes_are_full(cluster)
     assert printed("status", node="n1").startswith("OWNER")
     finish_job(cluster, other)
     # None of that has needed a job.
-    assert cluster.sbatch("true") == other + 1
+    later = cluster.sbatch("true", REQUEST)
+    assert later == other + 1
+
+    # The reports are older than this job, and must not pass for its nodes' logs.
+    assert cluster.wait(later) == "COMPLETED"
+    stale = log(cluster, later)
+    assert "the reports show no container for it" in stale.stdout and "--through-slurm" in stale.stderr
+    assert f"main_{later} on n" in log(cluster, later, "--through-slurm").stdout

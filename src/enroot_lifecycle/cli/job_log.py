@@ -60,11 +60,18 @@ def show(
             state=state, events=logged, containers=logs.containers, unreached=logs.unreached, reported=times
         )
     else:
-        _print(components, logs)
+        _print(components, logs, from_reports=bool(times))
         if times:
             say("")
         for age, nodes in reported.ages(times).items():
             say(f"from reports {age}: {slurm.fold(nodes)}; the next sweep adds what has happened since")
+        empty = any(not logs.events.get(node) for node in times)
+        if components and (empty or reported.NONE in logs.unreached.values()):
+            say(
+                "hint: a job shows in the reports after its nodes' next sweep;"
+                f" `log --job {job} --through-slurm` asks them now, by a short job",
+                err=True,
+            )
     if any(component.state == "COMPLETING" for component in components):
         in_job.tell("while a job is completing, Slurm names only some of its nodes; ask again shortly")
     sys.exit(1 if logs.unreached else 0)
@@ -90,7 +97,7 @@ def _add_reports(
     return {node: log["time"] for node, log in found.items() if isinstance(log, dict)}
 
 
-def _print(components: Sequence[Allocation], logs: NodeLogs) -> None:
+def _print(components: Sequence[Allocation], logs: NodeLogs, from_reports: bool) -> None:
     fold, containers, unreached = cache(logs.slurm.fold), logs.containers, logs.unreached
     for component in components:
         where = f"on {component.nodes}" if component.nodes else "and has no nodes"
@@ -107,7 +114,9 @@ def _print(components: Sequence[Allocation], logs: NodeLogs) -> None:
             if text:
                 say(f"  {label:8}{text}")
     if (not components or any(component.nodes for component in components)) and not (containers or unreached):
-        say("its nodes have logged no container for it")
+        # A report may be older than the job.
+        said = "the reports show" if from_reports else "its nodes have logged"
+        say(f"{said} no container for it")
     for why in dict.fromkeys(unreached.values()):
         nodes = fold(tuple(node for node in unreached if unreached[node] == why))
         say(f"enroot-lifecycle: no answer from {nodes}: {why}", err=True)

@@ -56,3 +56,5 @@ def log(
         say(f"{time.strftime('%F %T', time.localtime(entry['time']))} {events.describe(entry)}")
     if not (entries or under_way):
         say(f"no entries on {os.uname().nodename}; each node keeps its own log", err=True)
+        if job is None and not reply.sent_by():
+            say("hint: on a login node, add --job ID to read the logs of that job's nodes", err=True)
