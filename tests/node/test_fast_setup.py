@@ -210,3 +210,15 @@ def test_the_advice_goes_against_the_longest_wait_and_ends_when_all_is_set(site,
     assert "waited 1m for imports" in advice()
     site.configure(images={"shared": "/shared/site"})
     assert advice() == faster.NOTHING
+
+
+def test_the_advice_names_a_store_in_ram_that_keeps_no_image_between_jobs(site, look):
+    def advice():
+        return faster.advice(look(), Strategy("store", "", steps="store"), [])
+
+    site.configure(paths={"data": f"{site.add_ram('ram')}/user-$(id -u)"})
+    assert advice() == faster.IN_MEMORY
+    site.configure(store={"budget": "50%"})
+    assert advice() != faster.IN_MEMORY
+    site.configure(store={"budget": None}, paths={"store": site.disk / "store"})
+    assert advice() != faster.IN_MEMORY

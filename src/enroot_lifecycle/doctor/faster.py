@@ -6,14 +6,20 @@ from collections.abc import Iterator, Sequence
 from enroot_lifecycle import text
 from enroot_lifecycle.config.template import fixed_part, in_home
 from enroot_lifecycle.doctor.facts import Facts
+from enroot_lifecycle.doctor.node import real_path
 from enroot_lifecycle.doctor.strategy import OVERLAYS, Strategy
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
+from enroot_lifecycle.linux.mounts import IN_RAM
 from enroot_lifecycle.site import rooted
 from enroot_lifecycle.site.finding import Finding
 from enroot_lifecycle.state import events
 
 NOTHING = "no setting is left; `pull --shared` and `stage` make an image ready before its first job"
+IN_MEMORY = (
+    "put paths.store on a disk, or set store.budget:"
+    " the store is in RAM, so an image goes with its last job, and the next job unpacks it again"
+)
 # The latest of them stand for the site.
 MAX_USERS = 20
 
@@ -24,6 +30,9 @@ def advice(facts: Facts, strategy: Strategy, findings: Sequence[Finding]) -> str
         return f"{share}: {strategy.why_not['store']}"
     if strategy.steps not in OVERLAYS:
         return f"{share}: {strategy.steps_reason}"
+    # No other setting helps much while each job starts from nothing.
+    if _forgets_images(facts):
+        return IN_MEMORY
     imports, first_uses = _waits(facts)
     choices = [
         *((imports, "imports", change) for change in _for_imports(facts, findings)),
@@ -33,6 +42,12 @@ def advice(facts: Facts, strategy: Strategy, findings: Sequence[Finding]) -> str
         return NOTHING
     seconds, what, change = max(choices, key=lambda choice: choice[0])
     return f"{change} (jobs here have waited {text.duration(seconds)} for {what})" if seconds >= 1 else change
+
+
+def _forgets_images(facts: Facts) -> bool:
+    if not facts.mounts or facts.settings.store.budget is not None:
+        return False
+    return facts.mounts.covering(real_path(facts.store, facts.mounts)).kind in IN_RAM
 
 
 def _for_imports(facts: Facts, findings: Sequence[Finding]) -> Iterator[str]:
