@@ -66,6 +66,10 @@ def with_own_job_id(context: click.Context, option: click.Parameter, words: Sequ
     """The callback of srun's options. srun's --jobid takes no task of an array, component or step."""
     if context.resilient_parsing:
         return words
+    if ":" in words:
+        at = words.index(":")
+        before, after = (with_own_job_id(context, option, part) for part in (words[:at], words[at + 1 :]))
+        return [*before, ":", *after]
     options = split_options(words)
     if (text := options.placement.get("jobid")) is None or text == str((shown := job_ids.parse(text)).number):
         return words
