@@ -25,21 +25,28 @@ def with_image(context: UserContext, image: str, job: int, use: Callable[[int], 
 
     Raises `client.Unserved` if an import by enroot may do better.
     """
-    began, leader = time.monotonic(), leader_of(job)
+    began, leader, told = time.monotonic(), leader_of(job), list[str]()
+
+    def tell(how: str) -> None:
+        told.append(how := f"{reference.parse(image)}: {how}")
+        context.tell(how)
+        log("fetched", how)
+
+    def on_sent(summary: str) -> None:
+        tell(f"{summary}; warning: {cached.warning}" if cached.warning else summary)
+
     try:
         cached = context.fetch(image, leader, layers=True)
         log = partial(context.log_fetch, leader, image=image, file=cached.path, began=began)
         with open(cached.path, "rb") as file:
-            result, summary = sending(context, image, job, cached.path, lambda: use(file.fileno()), log)
+            use_it = partial(use, file.fileno())
+            result = sending(context, image, job, cached.path, use_it, partial(log, PROGRESS), on_sent)
     except FINAL:
         raise
     except (OSError, Failure) as error:
         raise client.Unserved(explain(error).message) from None
-    how = summary or cached.how
-    if summary and cached.warning:
-        how += f"; warning: {cached.warning}"
-    context.tell(how := f"{reference.parse(image)}: {how}")
-    log("fetched", how)
+    if not told:
+        tell(cached.how)
     return result
 
 
@@ -49,11 +56,12 @@ def sending(
     job: int,
     path: str,
     use: Callable[[], T],
-    log: Callable[[str, str], None],
-) -> tuple[T, str]:
-    """Call `use`, and send the layers that it finds lacking. Returns also an account of those."""
+    on_progress: Callable[[str], None] = lambda _: None,
+    on_sent: Callable[[str], None] = lambda _: None,
+) -> T:
+    """Call `use`, and send the layers that it finds lacking. `on_sent` gets an account of those."""
     try:
-        return use(), ""
+        return use()
     except client.Lacks as lacks:
         lacking = str(lacks)
     # A warm step has no need of these.
@@ -62,15 +70,16 @@ def sending(
 
     def tell(progress: str) -> None:
         context.registry.on_phase(progress)
-        log(PROGRESS, progress)
+        on_progress(progress)
 
     blobs = Blobs(context.settings, context.cache, context.registry, reference.parse(image), path)
     upload = Upload(layer_list.at(path), blobs, job, tell)
     for _ in range(ROUNDS):
         with fetch.naming(image):
             upload.send(lacking)
+        on_sent(upload.summary())
         try:
-            return use(), upload.summary()
+            return use()
         except client.Lacks as lacks:
             lacking = str(lacks)
     raise client.Unserved("its layers were evicted as fast as they came")

@@ -182,9 +182,7 @@ class Task:
     def _preload_layers(self) -> str:
         with self._layers() as upload, open(upload.layers.path, "rb") as file:
             preload = partial(client.preload, self.order["job"], file.fileno())
-            way, _ = layered.sending(
-                self.context, self.order["image"], upload.job, file.name, preload, lambda *_: None
-            )
+            way = layered.sending(self.context, self.order["image"], upload.job, file.name, preload)
             # The node that downloaded them keeps them, for the nodes that are staged later.
             here = os.environ["SLURMD_NODENAME"]
             drop = not upload.blobs.keeps_them and self.order.get("source", here) != here
