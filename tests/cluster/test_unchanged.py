@@ -104,7 +104,7 @@ def test_a_registry_image_is_downloaded_and_unpacked_once(served, plugstack):
     racing = f"for n in 1 2 3; do {named} {WAY} & done"
     assert output_of(lab, f"{racing}; wait; srun --container-image={image} {WAY}") == ["overlay"] * 4
     # Its layer, enroot's own, and their list; and the downloads of that layer and the configuration
-    assert (entries(lab), len(registry.requests("blobs"))) == (3, 2)
+    assert (entries(lab), len(registry.requests("blobs"))) == (3, 2), "\n".join(lab.syslog("n1"))
     assert set(ways(lab, lab.last_job)) == {"layers"}
 
 
@@ -125,9 +125,10 @@ def test_one_list_of_commands_gives_the_same_on_stock_and_on_ours(cluster, serve
     served(scope)
     # A user can still call the real enroot.
     past_the_wrapper = f"{installed.enroot().parent}:{installed.PATH}"
-    assert differences(stock, transcript(past_the_wrapper)) == "", (cluster.shared / "unshown").read_text()
-    assert set(ways(cluster, cluster.last_job)) == {"store"}
-    assert differences(stock, transcript(f"{WRAPPER_DIRECTORY}:{installed.PATH}")) == ""
+    for path in (past_the_wrapper, f"{WRAPPER_DIRECTORY}:{installed.PATH}"):
+        (unshown := cluster.shared / "unshown").unlink()
+        assert not (changes := differences(stock, transcript(path))), f"{changes}\n{unshown.read_text()}"
+        assert set(ways(cluster, cluster.last_job)) == {"store"}
 
 
 @pytest.mark.parametrize(

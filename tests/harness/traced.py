@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import socket
+from contextlib import suppress
 
 import psutil
 
@@ -54,7 +55,10 @@ class Traced:
 
     def kill(self):
         """As Slurm does on a time-out: the whole process group."""
-        family = psutil.Process(self.process.pid).children(recursive=True)
+        family = (head := psutil.Process(self.process.pid)).children(recursive=True)
+        # The step that waits may be another process's than the one that was last let go.
+        while any(map(_is_at_work, (head, *family))):
+            os.sched_yield()
         deaths = [fd for child in family if (fd := _pidfd(child.pid))]
         os.killpg(self.process.pid, signal.SIGKILL)
         for fd in deaths:
@@ -67,6 +71,12 @@ class Traced:
         for opened in filter(None, (self.waiting, self.server)):
             opened.close()
         os.close(self.exited)
+
+
+def _is_at_work(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return False
 
 
 def _pidfd(pid):

@@ -105,7 +105,7 @@ def test_an_image_on_a_hung_mount(site, any_strategy, hung):
 
 
 def test_a_hung_directory_does_not_cost_the_job_its_others(site, hung, image):
-    site.configure(paths={"runtime": f"{hung}/run/user-$UID"}, precreate={"timeout": "4s"})
+    site.configure(paths={"runtime": f"{hung}/run/user-$UID"}, precreate={"timeout": "12s"})
     site.prolog(7, comment=f"enroot:main={image}")
     assert site.names() == ["pyxis_main_7"]
     assert [event["name"] for event in site.events("failed")] == ["the runtime directory"]

@@ -156,16 +156,16 @@ def half_written(site):
 def test_a_stopped_step_holds_up_no_other_user_and_not_for_long_its_own(site, steps, front):
     steps.service.kill()
     steps.service.start(**{"layers.STILL_SECONDS": 0.3})
-    with stalled_halfway(front):
+    with stalled_halfway(front), ExitStack() as afterwards:
         stopped = steps.begin(front.image)
         half_written(site)
         os.killpg(stopped.pid, signal.SIGSTOP)
+        afterwards.callback(os.killpg, stopped.pid, signal.SIGCONT)
         for user in (BEN, ANA):
             container = steps.finish(steps.begin(front.image, user))
             # The service logs after it has answered, and cannot settle while a step is stopped.
             until(partial(site.events, "made", user), "the log's entry")
             assert_layered(steps, container, user)
-    os.killpg(stopped.pid, signal.SIGCONT)
     assert_layered(steps, steps.finish(stopped))
     steps.settle()
     assert len(entries(site)) == 3
