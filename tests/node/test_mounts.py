@@ -246,3 +246,14 @@ def test_a_user_with_a_file_system_of_their_own_keeps_to_its_limit(site, image):
 def test_the_builders_id_is_in_none_of_systemds_ranges():
     ranges = [range(65536), range(524288, 1879048192), range(2147352576, 2147418112), range(2**31, 2**32)]
     assert not any(idmap.BUILDER.uid in each or idmap.BUILDER.gid in each for each in ranges)
+
+
+@pytest.mark.parametrize("step", [("os.mkdir", "/v2'"), ("os.mkdir", "/v2/images'"), ("take", "cover")])
+def test_a_job_gets_its_overlay_if_another_covers_the_store_under_it(site, image, step):
+    first = site.trace("prolog", 7, comment=f"enroot:main={image}").run_to(*step)
+    site.prolog(8, comment=f"enroot:main={image}")
+    first.finish()
+    assert [(event["job"], event["strategy"]) for event in site.events("made")] == [
+        (8, "store"),
+        (7, "store"),
+    ]

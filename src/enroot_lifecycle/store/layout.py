@@ -92,8 +92,6 @@ class Store:
         self.layouts = [*(f"{self.place}/{name}" for name in legacy.LAYOUTS), self.path]
         self.images, self.moved, self._mounts = f"{self.path}/images", moved, mounts
         self.in_ram = mounts.covering(self.place).kind in IN_RAM
-        if create:
-            self.make_directories()
 
     def make_directories(self) -> None:
         files.make_directory(self.path, 0o711)
@@ -106,6 +104,11 @@ class Store:
     @classmethod
     def make(cls, paths: Paths, state: State) -> Store:
         store = cls(place := choose_place(paths, state.mounts), state.mounts, create=True)
+        try:
+            store.make_directories()
+        except OSError:
+            # Another job's first use may just have covered it.
+            (store := store.again()).make_directories()
         state.write_note("stores", paths=sorted({*state.note("stores").get("paths", []), place}))
         return store
 
