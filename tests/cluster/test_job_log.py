@@ -133,7 +133,10 @@ def test_a_login_node_answers_from_the_reports_while_the_nodes_are_full(cluster)
     told = log(cluster, jobs[0]).stdout
     assert "main_1 on n[1-2]: made" in told and "from reports under 5m old: n[1-2]" in told
     assert re.search(r"steps served +4\n +hit rate +50% ", printed("savings"))
-    printed("keep", "dev", "--nodes=n2")
+    for words, status in ((["keep", "dev"], 2), (["doctor"], 3)):
+        refused = cluster.run(["enroot-lifecycle", *words], user=ANA, check=False)
+        assert refused.returncode == status and "hint: add --nodes" in refused.stderr
+    assert "sweeps every 15m" in printed("keep", "dev", "--nodes=n2")
     sweep()
     rows = re.findall(r"^20.* pyxis_dev +(n\d) .* ago +(.*)", printed("status"), re.M)
     assert [(node, why[:9]) for node, why in rows] == [("n1", "unused fo"), ("n2", "its owner")]

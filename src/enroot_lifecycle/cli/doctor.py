@@ -5,6 +5,7 @@ import click
 
 from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.nodes import across_nodes
+from enroot_lifecycle.cli.slurm import reports_directory
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.doctor.examine import STATUS_NAMES, UNKNOWN, Report, examine
 from enroot_lifecycle.doctor.facts import gather
@@ -78,6 +79,10 @@ def doctor(
     try:
         if submit and root != Path("/"):
             raise BadInput("--smoke needs a live node", "leave out --root")
+        if root == Path("/") and cluster is None and reports_directory(CLUSTER_FILE, None):
+            raise BadInput(
+                "this login node has no hooks to check", "add --nodes, or run it on a compute node"
+            )
         report = examine(root, cluster, timeout)
         if submit:
             smoke(gather(root, cluster), report)

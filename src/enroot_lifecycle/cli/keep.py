@@ -71,8 +71,8 @@ def _request(name: str, undo: bool, nodes: tuple[str, ...], owner: Account, clus
     for warning in keep_requests.leave(directory, settings, owner, names, name, undo):
         common.warn(warning)
     common.say(
-        f"the next sweep, within {duration(2 * settings.sweep.interval)}, honours this before it removes"
-        " anything; `status` then shows the new date, or why not"
+        f"a node sweeps every {duration(settings.sweep.interval)}, and honours this before it removes"
+        " anything; only then does `status` show the new date, or why not"
     )
 
 
