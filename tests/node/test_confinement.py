@@ -4,6 +4,7 @@ import http.server
 import multiprocessing
 import os
 import select
+import signal
 import stat
 import subprocess
 import sys
@@ -328,3 +329,23 @@ def test_a_password_that_is_shell_is_confined_in_the_prolog(site, ram, gpu, plai
             registry.shutdown()
     assert set(daemon.lock.read_text().split()) == {"started", "done"}, site.reasons("refused")
     assert daemon.is_gone()
+
+
+def test_detached_work_outlives_a_kill_of_the_group_as_slurm_sends_after_a_hook():
+    killed, note_the_kill = os.pipe()
+    done, note_the_work = os.pipe()
+    if (hook := os.fork()) == 0:
+        try:
+            os.setsid()
+            # With one CPU and this policy, the child runs only once its parent waits.
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            children.detach(lambda: os.write(note_the_work, os.read(killed, 1)), [killed, note_the_work])
+        finally:
+            os.killpg(os.getpid(), signal.SIGKILL)
+    os.close(note_the_work)
+    os.waitpid(hook, 0)
+    os.write(note_the_kill, b".")
+    assert os.read(done, 1) == b"."
+    for fd in (killed, note_the_kill, done):
+        os.close(fd)

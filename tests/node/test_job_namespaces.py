@@ -74,7 +74,7 @@ def test_nothing_is_mounted_where_the_job_has_its_own_directory_in_the_data_path
     namespace.run("mount", "-t", "tmpfs", "-o", "mode=755", "private", site.data())
     assert namespace.run("mkdir", "-v", container)
     site.call("prolog", 8)
-    assert container.is_mount()
+    assert container.is_mount(), site.events("failed")
     assert namespace.overlays() == site.overlays()
 
 

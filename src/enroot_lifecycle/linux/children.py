@@ -69,13 +69,21 @@ def in_child(
 
 def detach(work: Callable[[], None], keep: Iterable[int]) -> None:
     """Do it in a process that nobody waits for, and that outlives ours. `work` must bound its own time."""
-    if os.fork() == 0:
-        try:
-            os.setsid()
-            keep_only(keep)
-            work()
-        finally:
-            os._exit(0)
+    has_left, leaving = os.pipe()
+    try:
+        if os.fork() == 0:
+            try:
+                os.setsid()
+                os.close(leaving)
+                keep_only(keep)
+                work()
+            finally:
+                os._exit(0)
+    finally:
+        os.close(leaving)
+        # Slurm kills a hook's whole process group as soon as the hook has ended.
+        os.read(has_left, 1)
+        os.close(has_left)
 
 
 def keep_only(descriptors: Iterable[int]) -> None:
