@@ -74,6 +74,7 @@ def test_a_sites_binds_are_found(site, enroot_files, file, line, hinders):
     assert bool(Binds(None, MountTable()).above(str(data))) == hinders
 
 
+@pytest.mark.pyxis
 @pytest.mark.parametrize("where", ["/dev/shm", "a disk that enroot binds"])
 def test_no_mount_of_ours_breaks_a_bind(site, product, image, enroot_files, where):
     top = site.disk
