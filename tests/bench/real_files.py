@@ -176,5 +176,6 @@ def _many_files(directory, count):
             for number in range(count):
                 (above := tree / f"opt/{number // 2000}/{number // 20}").mkdir(parents=True, exist_ok=True)
                 (above / f"module-{number}.py").write_text(f"number = {number}\n" * 100)
-            squash(tree, image, *ENROOT_OPTIONS)
+            # The search for duplicates among so many files of one size would take hours.
+            squash(tree, image, *ENROOT_OPTIONS, "-no-duplicates")
     return image
