@@ -25,7 +25,7 @@ from lab import linux, sandbox
 from lab.cluster import missing, pyxis_plugin
 
 NEED_PYXIS = "unchanged", "service-down", "first-use", "steps", "site-cache", "team-cache"
-NEED_PYXIS += "large-first-use", "large-warm", "versions", "layers", "layers-warm", "releases"
+NEED_PYXIS += "large-first-use", "large-warm", "saves", "versions", "layers", "layers-warm", "releases"
 
 if missing():
     sys.exit(f"The benchmarks need the lab: {missing()}")
@@ -44,6 +44,7 @@ with (
     parts = {
         "large-first-use": lambda: real_files.first_uses(product, large_image.build_files(tree())),
         "large-warm": lambda: real_files.warm_and_saved(product, large_image.build_files(tree())["default"]),
+        "saves": lambda: real_files.saved_without_copies(product, tree()),
         "versions": lambda: real_files.versions_and_scale(product, images()[2]),
         "layers": lambda: real_layers.pulls(product, real_layers.fill_registry(tree())),
         "layers-warm": lambda: real_layers.later_steps(

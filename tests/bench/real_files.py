@@ -126,19 +126,30 @@ def warm_and_saved(product, image):
         )
         result("Large file, warm step", warm, STOCK, theirs, 1 / 40)
         result("Large file, warm step", warm, "a plain container that exists", plain, 1.15)
+        _saves(ours, stock, image, "Large file")
 
-        def save(on, *options):
-            go_cold()
-            seconds = on.step(image, *options, f"--container-save={(file := on.disk / 'saved.sqsh')}", "true")
-            size = file.stat().st_size
-            file.unlink()
-            return seconds, size / 1e6
 
-        mine, theirs = paired_medians(
-            ROUNDS, partial(save, ours), partial(save, stock, "--container-name=plain")
-        )
-        result("Large file, a step that saves", mine[0], "stock's export", theirs[0], 0.35)
-        result("Large file, the saved file", mine[1], "stock's", theirs[1], 0.5, "MB")
+def saved_without_copies(product, tree):
+    """mksquashfs packs equal files once, so the large image's copies spare stock its slow compression."""
+    with on_disk(product, tree.parent) as way:
+        ours, stock = way(store={"budget": "90%"}), way()
+        image = squash(tree, ours.disk / "once.sqsh", "-comp", "lz4", "-wildcards", "-e", "opt/part-*")
+        ours.step(image, "true")
+        stock.step(image, "--container-name=plain", "true")
+        _saves(ours, stock, image, "Without its copies")
+
+
+def _saves(ours, stock, image, what):
+    def save(on, *options):
+        go_cold()
+        seconds = on.step(image, *options, f"--container-save={(file := on.disk / 'saved.sqsh')}", "true")
+        size = file.stat().st_size
+        file.unlink()
+        return seconds, size / 1e6
+
+    mine, theirs = paired_medians(ROUNDS, partial(save, ours), partial(save, stock, "--container-name=plain"))
+    result(f"{what}, a step that saves", mine[0], "stock's export", theirs[0], 0.35)
+    result("... the saved file", mine[1], "stock's", theirs[1], 0.5, "MB")
 
 
 def versions_and_scale(product, small):

@@ -179,6 +179,12 @@ def test_an_old_file_inside_the_container_is_not_packed_into_the_new(saves):
     assert run("unsquashfs", "-l", "-d", "", saves.box / "x.sqsh").stdout.split() == ["/etc", "/etc/payload"]
 
 
+def test_equal_files_are_saved_once_as_on_stock(saves):
+    saves.sh("head -c 1M /dev/urandom | tee one two >three", cwd=saves.box)
+    assert saves.over_the_old().returncode == 0
+    assert 1 << 20 < (saves.out / "x.sqsh").stat().st_size < 2 << 20
+
+
 def test_it_packs_with_our_options_unless_the_user_or_the_site_has_chosen(saves):
     def packed(**variables):
         assert saves.over_the_old(**variables).returncode == 0

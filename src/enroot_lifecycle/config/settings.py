@@ -61,14 +61,7 @@ class Images(Value):
     stale_for: int = 0
     prolog_imports: bool = True
     stall_timeout: int = 60
-    squash_options: Sequence[str] = (
-        "-comp",
-        "zstd",
-        "-Xcompression-level",
-        "1",
-        "-no-duplicates",
-        "-exit-on-error",
-    )
+    squash_options: Sequence[str] = ("-comp", "zstd", "-Xcompression-level", "1", "-exit-on-error")
 
 
 class Hooks(Value):
