@@ -2,7 +2,7 @@
 
 from bench.steps import IMPORTER, job, one_node
 from bench.tools import medians, result, timed
-from harness.product import serve
+from harness.product import network_directory, serve
 from harness.registry import Registry
 from lab.cluster import Lab
 from lab.users import BEN, USERS
@@ -32,7 +32,7 @@ def from_the_sites_cache(product, tree):
 def from_a_teams_cache(product, tree):
     with Lab(nodes=2, plugstack=IMPORTER) as lab:
         image = (registry := Registry(lab)).push(tree, "large:1")
-        rules = {"cache": f"{lab.shared}/team-$(id -g)"}
+        rules = {"cache": f"{network_directory(lab)}/team-$(id -g)"}
         serve(lab, product, images=rules, store={"budget": "90%"}, pyxis={"importer": True})
         team = [user._replace(gid=BEN.gid) for user in USERS]
         lab.run(["usermod", "--gid", BEN.gid, USERS[-1].name])
