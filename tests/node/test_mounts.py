@@ -258,3 +258,18 @@ def test_a_job_gets_its_overlay_if_another_covers_the_store_under_it(site, image
         (8, "store"),
         (7, "store"),
     ]
+
+
+def test_a_named_container_is_removed_though_the_wrappers_python_is_killed(site, product, image):
+    with serving(site, product) as service:
+        service.wrapper(JOB, "create", "--name", "pyxis_dev", image)
+        (python := site.root / "python").write_text(
+            f'#!/bin/sh\n! mkdir {site.data()}/.killed || kill -KILL $$\nexec {product}/python "$@"\n'
+        )
+        python.chmod(0o755)
+        (wrapper := site.root / "enroot").write_text(
+            Path(service.wrapper_path).read_text().replace(str(product / "python"), str(python))
+        )
+        wrapper.chmod(0o755)
+        run(wrapper, "remove", "-f", "pyxis_dev", user=ANA, env={"PATH": "/usr/bin", "HOME": "/nonexistent"})
+        assert os.listdir(site.data()) == [".killed"]
