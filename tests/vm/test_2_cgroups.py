@@ -145,7 +145,9 @@ def test_a_job_with_private_mounts_sees_its_request_and_no_other_users(guest, jo
         assert job.out("findmnt -no PROPAGATION /") == "private"
         assert job.strategies() == ["store"]
         assert job.out(f"{job.container()}/bin/echo seen") == "seen"
-        assert "overlay" not in bens.out("findmnt -no FSTYPE")
+        # The store's empty cover is an overlay too, and every job sees that.
+        own, other = (each.out("findmnt -rno SOURCE").split() for each in (job, bens))
+        assert "enroot-lifecycle" in own and "enroot-lifecycle" not in other
 
 
 @pytest.mark.pyxis
