@@ -22,7 +22,9 @@ def test_a_store_in_ram_gives_each_user_an_entry(guest):
             script = f"cd {job.container()}; echo more >>etc/group; mv etc moved; stat -c %U bin/busybox"
             assert job.out(script) == job.user.name
             assert "for this user alone" in job.made()[0]["reason"]
-        assert len(guest.out("ls /ram/store/v2/images").split()) == 2
-    assert guest.out("ls /ram/store/v2/images") == ""
+        # Beneath its cover.
+        store = guest.out("stat -c /run/enroot-lifecycle/stores/%d.%i /ram/store")
+        assert len(guest.out(f"ls {store}/v2/images").split()) == 2
+    assert guest.out(f"ls {store}/v2/images") == ""
     guest.install()
-    guest.run("umount /ram")
+    guest.run("umount /ram/store/v2 /ram; enroot-lifecycle sweep")
