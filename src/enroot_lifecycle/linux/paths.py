@@ -158,10 +158,6 @@ class Cursor:
         with Descriptor(".", os.O_RDONLY | NO_FOLLOW, self.fd) as directory:
             return list_names(directory, self.path)
 
-    def reopen(self) -> int:
-        """A descriptor that can be read, which the caller closes."""
-        return os.open(".", os.O_RDONLY | NO_FOLLOW, dir_fd=self.fd)
-
 
 def open_directory(path: str, local_in: MountTable | None = None) -> Cursor:
     cursor = Cursor()

@@ -159,8 +159,7 @@ def _start(
 
 def _stamp(pid: int | str) -> tuple[str, str]:
     """A name for the process that no later one can have, and its state."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        fields = os.fsdecode(file.read()).rpartition(") ")[2].split()
+    fields = files.read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()
     return f"{pid}.{boot_id()}.{fields[19]}", fields[0]
 
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from enroot_lifecycle.images.file import ImageFile, opened
-from enroot_lifecycle.linux import descriptors
+from enroot_lifecycle.linux import descriptors, files
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
@@ -51,10 +51,8 @@ def shared_key(image: ImageFile) -> str | None:
 
     A file system of a user's own can report any inode, size and times, and so pose as another's image.
     """
-    with open(f"/proc/self/fdinfo/{image.fd}", "rb") as file:
-        mount_id = file.read().partition(b"mnt_id:")[2].split()[0].decode()
-    with open("/proc/self/mountinfo", "rb") as file:
-        rows = [line.split(" ") for line in os.fsdecode(file.read()).split("\n") if line]
+    mount_id = files.read_text(f"/proc/self/fdinfo/{image.fd}").partition("mnt_id:")[2].split()[0]
+    rows = [line.split(" ") for line in files.read_text("/proc/self/mountinfo").split("\n") if line]
     # The open file keeps both numbers from being reused. A job's own mount namespace has other mount ids,
     # and a Btrfs subvolume another device.
     device = f"{os.major(image.device)}:{os.minor(image.device)}"
