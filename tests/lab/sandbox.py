@@ -83,6 +83,25 @@ def replace_dev() -> None:
     linux.mount("devpts", dev / "pts", "devpts", "newinstance,ptmxmode=666,mode=620")
 
 
+@contextmanager
+def own_tmp(*needed: str | Path) -> Iterator[None]:
+    """An empty /tmp, but for the directories that lead to `needed`."""
+    tops = {
+        Path(*path.parts[:3]) for each in needed if Path("/tmp") in (path := Path(each).resolve()).parents
+    }
+    opened = {top: os.open(top, os.O_PATH) for top in tops}
+    linux.mount_tmpfs("/tmp", 0o1777)
+    try:
+        for top, fd in opened.items():
+            top.mkdir()
+            linux.mount(f"/proc/self/fd/{fd}", top, flags=linux.MS_BIND)
+            linux.mount("none", top, flags=linux.MS_PRIVATE)
+            os.close(fd)
+        yield
+    finally:
+        linux.detach(Path("/tmp"))
+
+
 def overlay(directory: Path, scratch: Path) -> None:
     """Keep what `directory` holds, and send every change to memory."""
     linux.mount_tmpfs(scratch)

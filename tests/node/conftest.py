@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from harness import commands
 from harness.controller import Controller
 from harness.layers import LocalRegistry
 from harness.node_image import ENROOT, PLUGIN, PLUGSTACK, NodeImage
+from harness.product import CHECKOUT
 from harness.service import Service
 from harness.site import PATH, Site, run, snapshot
 from harness.steps import Steps
@@ -33,6 +35,13 @@ class QuickSite(Site):
 def private_machine(tmp_path_factory):
     os.umask(0o022)
     sandbox.enter(tmp_path_factory.mktemp("sandbox"))
+
+
+@pytest.fixture(autouse=True)
+def private_tmp(controller, tmp_path_factory):
+    """A sweep looks into /tmp, where it would find, and remove, what another test's users have."""
+    with sandbox.own_tmp(tmp_path_factory.getbasetemp(), CHECKOUT, sys.prefix, sys.base_prefix):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,7 @@ from lab.users import ANA, BEN
 
 @pytest.fixture
 def busy_node(site, image):
-    # Other tests' imports come and go in /tmp.
-    site.configure(paths={"store": site.add_ram("ram") / "store", "temp": site.disk / "temp"})
+    site.configure(paths={"store": site.add_ram("ram") / "store"})
     site.prolog(7, comment=f"enroot:main={image}")
     run("fallocate", "-l", "3M", site.data() / "pyxis_main_7/written", user=ANA)
     site.container("pyxis_mine", BEN, idle_days=2, megabytes=5)
