@@ -97,6 +97,22 @@ def test_a_requeued_job_gets_a_new_container(cluster):
     assert (len(logged(cluster, "n1", job, "made")), leftovers(cluster, "n1")) == (2, [])
 
 
+def test_an_earlier_runs_late_epilog_takes_nothing_from_a_requeued_job(cluster):
+    job = start_job(
+        cluster, f"mkdir {DATA}/pyxis_$SLURM_JOB_ID.99; touch run$SLURM_RESTART_COUNT", "-wn1", REQUEST
+    )
+    cluster.requeue(job)
+    cluster.until((cluster.shared / "run1").exists, "the second run")
+    before = leftovers(cluster, "n1")
+    assert {f"pyxis_{job}.99", f"pyxis_main_{job}"} <= set(before)
+    described = {"ID": job, "UID": ANA.uid, "GID": ANA.gid, "USER": ANA.name, "RESTART_COUNT": 1}
+    variables = [f"SLURM_JOB_{name}={value}" for name, value in described.items()]
+    cluster.run(["env", *variables, "/etc/slurm/epilog.d/50-enroot-lifecycle"], "n1")
+    assert (leftovers(cluster, "n1"), len(logged(cluster, "n1", job, "kept"))) == (before, 1)
+    finish_job(cluster, job)
+    assert leftovers(cluster, "n1") == []
+
+
 def test_suspended_array_and_heterogeneous_jobs_are_live(cluster):
     cluster.deploy(cleanup={"named": "last-job", "min_age": "0s"})
     suspended = start_job(cluster, f"mkdir {DATA}/pyxis_ray-head", "-wn1", REQUEST)

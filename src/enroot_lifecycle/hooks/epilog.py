@@ -19,6 +19,7 @@ from enroot_lifecycle.state.node import Node
 
 # The renames get their own time, so that a short budget for deleting cannot leave a name behind.
 RENAME_SECONDS = 20
+LOOK_SECONDS = 3
 
 
 def epilog(settings: Settings, job: Job, journal: Journal) -> None:
@@ -28,7 +29,12 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     # Before the lock, so that whoever gets it next cleans up after all the jobs that have ended meanwhile,
     # with one look at the node's processes.
     observer, scope = Observer(node), settings.pyxis.container_scope
-    over = ownership.end_job(observer.inventory(owner), job.id, scope, node.boot, uptime_us())
+    inventory = observer.inventory(owner)
+    requeued = job.restarts or any(r.restarts for r in inventory.records if r.run.job == job.id)
+    if requeued and job.id in _stepping(deadline):
+        reason = "a later run of the job has a step here, so this epilog is an earlier run's"
+        return journal.log(inventory.uid, job.id, "kept", "the job's containers", reason)
+    over = ownership.end_job(inventory, job.id, scope, node.boot, uptime_us())
     reclaim.save_ended(node, over, job.id)
     # That work stops with the job, and holds a container until it has.
     with suppress(TimedOut), node.state.lock(locks.job(job.id), deadline.within(2)):
@@ -41,7 +47,8 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
         inventory = inventory.replace(
             records=[*({r.run.name: r for r in inventory.records} | ended).values()]
         )
-        planned = reclaim.move_to_trash(observer, owner, inventory, node.situation(), deadline)
+        situation = node.situation().replace(stepping=_stepping(deadline) if requeued else ())
+        planned = reclaim.move_to_trash(observer, owner, inventory, situation, deadline)
     for problem in inventory.problems:
         journal.log(inventory.uid, job.id, "failed", "the data directory", problem)
     for decision in planned.decisions:
@@ -52,6 +59,18 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     reclaim.finish(observer, owner, planned, Deadline(settings.cleanup.epilog_timeout))
     end_leases(node, owner.account, job)
     disk_watch.start_if_missed(node, observer.stores)
+
+
+def _stepping(deadline: Deadline) -> set[int]:
+    """The controller starts a job anew on a node that was down without waiting for its epilog there.
+
+    That epilog can then overtake the new run's prolog, and has the same restart count as the new run's own.
+    """
+    from enroot_lifecycle.linux.processes import Usage
+    from enroot_lifecycle.stack.stepd import enclosing_jobs, stepping_jobs
+
+    # Under PrologFlags=RunInJob, the epilog itself runs in a step.
+    return stepping_jobs(Usage(deadline.within(LOOK_SECONDS), mapped=False).stepd_pids) - enclosing_jobs()
 
 
 def _owner(node: Node, job: Job) -> Owner:
