@@ -19,6 +19,7 @@ def overlaps(spans, began, ended):
 class Checks:
     def __init__(self, site, mishaps):
         self.site, self.lab, self.mishaps = site, site.lab, mishaps
+        self.controller = self.lab.controller_log()
 
     def run(self):
         """In this order: the containers are read, then removed, and then nothing may be left."""
@@ -60,6 +61,12 @@ class Checks:
             overlaps(self.mishaps.full[each], began, ended) for each in nodes
         ):
             return "disk full"
+        # Its script began only after the controller had given the run up, and srun gets no step.
+        if (
+            "Job is pending execution" in said
+            and f"requeue job JobId={job} due to failure" in self.controller
+        ):
+            return "node rebooted"
         return self._cut_off(job, run, ended)
 
     def failed_steps(self):
