@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 from contextlib import closing, nullcontext
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from enroot_lifecycle.linux import syscalls
 from enroot_lifecycle.linux.paths import open_directory
+from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.service import watcher
 from enroot_lifecycle.store.layout import MOUNTS
 from harness.service import Service, until
@@ -182,6 +184,21 @@ def test_after_a_reboot_it_gives_an_error_and_then_its_files(site, service, cont
     shell(site, f"rmdir copy; mv {NAME} pyxis_new; chmod -R u+rwX .")
     site.call_sweep(lambda _: {})
     assert (site.names(), files_of(site.data() / "pyxis_new")) == (["pyxis_new"], before)
+
+
+@pytest.mark.pyxis
+def test_after_a_reboot_a_step_waits_for_a_service_that_is_late(site, service, container):
+    service.kill()
+    site.reboot()
+    os.remove(SOCKET)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(SOCKET)
+        os.chmod(SOCKET, 0o666)
+        listener.listen()
+        step = service.start_wrapper(JOB, "start", NAME, "cat", "/etc/work")
+        listener.accept()[0].close()
+    service.start()
+    assert (step.communicate()[0], step.returncode) == ("mine\n", 0)
 
 
 def test_a_new_directory_in_its_place_is_not_taken_for_it(site, service, container):

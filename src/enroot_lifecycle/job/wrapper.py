@@ -37,7 +37,7 @@ def create(name: str, image: int, caller: str) -> str:
 def main(action: str, *arguments: str) -> int:
     job = os.environ.get("SLURM_JOB_ID", "")
     try:
-        if action in ("remount", "unmount"):
+        if action in ("remount", "require", "unmount"):
             from enroot_lifecycle.provision import own_names
 
             return own_names.main(action, *arguments)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import mount_points, programs
-from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.linux.mounts import MountTable
 from enroot_lifecycle.provision import client
 from enroot_lifecycle.text import is_number, printable
 
 DONE, FOR_ENROOT, UNUSABLE = 0, 3, 5
 SECONDS = 600
+# After a boot, a step may be there before the service is.
+PATIENCE_SECONDS = 30
 
 
 def main(action: str, *paths: str) -> int:
     if action == "unmount":
         return DONE if remove(paths[0]) else FOR_ENROOT
-    complaints = remount_named(paths)
+    deadline = Deadline(PATIENCE_SECONDS if action == "require" else 0)
+    complaints = remount_named(paths, deadline)
     os.write(1, os.fsencode("\n".join(map(printable, complaints))))
     return UNUSABLE if complaints else DONE
 
@@ -41,12 +45,16 @@ def remove(path: str) -> bool:
     return not os.path.lexists(path)
 
 
-def remount_named(paths: tuple[str, ...]) -> list[str]:
+def remount_named(paths: tuple[str, ...], deadline: Deadline) -> list[str]:
     """For names that show no files: mount them again, or free them. Returns why any cannot be used."""
-    try:
-        said, trouble = _ask(""), ""
-    except client.Unserved as why:
-        said, trouble = [], str(why)
+    while True:
+        try:
+            said, trouble = _ask(""), ""
+        except client.Unserved as why:
+            said, trouble = [], str(why)
+        if not (trouble and deadline.left() and any(map(_is_placeholder, paths))):
+            break
+        time.sleep(GLANCE_SECONDS)
     reasons = {name: [cause, f"hint: {hint}"] for name, cause, hint in zip(*[iter(said)] * 3, strict=False)}
     complaints = []
     for path in paths:
@@ -58,7 +66,7 @@ def remount_named(paths: tuple[str, ...]) -> list[str]:
                 client.clear_the_way(path, may_share=True)
             elif _is_mounted(path) and not os.listdir(path):
                 mount_points.remove_own(path, Deadline(SECONDS))
-            elif trouble and not os.lstat(path).st_mode & 0o777:
+            elif trouble and _is_placeholder(path):
                 complaints += [f"enroot-lifecycle: {name} is not mounted since the node's reboot: {trouble}"]
                 complaints += ["hint: the prolog of your next job on this node mounts it"]
     return complaints
@@ -67,6 +75,12 @@ def remount_named(paths: tuple[str, ...]) -> list[str]:
 def _ask(removed: str) -> list[str]:
     job = os.environ.get("SLURM_JOB_ID", "")
     return client.ask("remount", job if is_number(job) else 0, removed)
+
+
+def _is_placeholder(path: str) -> bool:
+    with suppress(OSError):
+        return not os.lstat(path).st_mode & 0o777
+    return False
 
 
 def _is_mounted(path: str) -> bool:
