@@ -1,4 +1,4 @@
-"""What the hooks need of `json` and `contextlib`, whose imports would double the time of a hook.
+"""What the hooks need of `json`, `contextlib` and `typing`, whose imports would double the time of a hook.
 
 JSON goes through the C module that `json` itself uses.
 """
@@ -11,7 +11,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from contextlib import suppress as suppress
     from typing import Any, NoReturn
+    from typing import Generic as Generic
 else:
+
+    class Generic:
+        def __class_getitem__(cls, _):
+            return cls
 
     class suppress:
         def __init__(self, *kinds):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from bench.hooks import JOBS, new_site
+from bench.hooks import JOBS, life, new_site
 from bench.tools import medians, result, timed
 from bench.unchanged import ways
 from harness.product import SYSTEM_PYTHON, WRAPPER_DIRECTORY
@@ -32,13 +32,20 @@ def compare(product, image):
     with installed("0.1") as old:
         hooks(product, old)
     with installed("0.2") as old:
+        warm_hooks(product, old, image)
         warm_step(product, old, image)
 
 
-def hooks(product, old):
+@contextmanager
+def sites(product, old):
     with new_site(product) as ours, new_site(old) as theirs:
         run(old / "enroot-lifecycle", "render", "--cluster", theirs.cluster, "--out", theirs.root / "old")
         theirs.hook_path = lambda hook: theirs.root / f"old/etc/slurm/{hook}.d/50-enroot-lifecycle"
+        yield ours, theirs
+
+
+def hooks(product, old):
+    with sites(product, old) as (ours, theirs):
 
         def both(site):
             job = next(JOBS)
@@ -46,6 +53,15 @@ def hooks(product, old):
 
         mine, before = medians(61, partial(both, ours), partial(both, theirs))
         result("Prolog and epilog, no container", mine, "release 0.1", before, 1.5)
+
+
+def warm_hooks(product, old, image):
+    with sites(product, old) as both:
+        for site in both:
+            life(site, image)
+        for place, name in enumerate(("Prolog, image in the store", "Epilog of that job")):
+            mine, before = medians(31, *(lambda s=site, p=place: life(s, image)[p] for site in both))
+            result(name, mine, "release 0.2", before, 1)
 
 
 def warm_step(product, old, image):

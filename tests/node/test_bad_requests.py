@@ -166,21 +166,35 @@ def test_the_directories_are_made_even_without_a_state_directory(site, syslog):
     assert "someone other than root can change" in syslog.lines()[0]
 
 
+def imported_by(site, hooks, environment):
+    """The modules of the standard library that they load."""
+    script = (
+        "import os, sys; sys.path.append(sys.argv[1]); before = set(sys.modules)\n"
+        "from enroot_lifecycle.hooks.main import main\n"
+        "for hook in sys.argv[3:]: main(hook, sys.argv[2])\n"
+        # The prolog's child loads these.
+        "if os.environ.get('SLURM_JOB_COMMENT'):\n"
+        "    from enroot_lifecycle.store.backends import lazy, store, trusted\n"
+        "print(*(n for n in set(sys.modules) - before if not n.startswith('enroot_lifecycle')))"
+    )
+    packages = os.path.dirname(sys.modules["enroot_lifecycle"].__path__[0])
+    python = [sys.executable, "-I", "-S", "-c", script, packages, site.settings.to_json()]
+    return set(run(*python, *hooks, env=environment).stdout.split())
+
+
+def test_a_warm_prolog_loads_nothing_that_only_an_unpacking_needs(site, image):
+    request = f"enroot:main={image}"
+    site.prolog(6, comment=request)
+    loaded = imported_by(site, ["prolog"], site.environment(7, comment=request))
+    assert [event["strategy"] for event in site.events("made")] == ["store", "store"]
+    assert "ctypes" in loaded and not loaded & {"json", "shutil", "subprocess", "typing"}
+
+
 def test_a_job_with_no_container_imports_little_and_runs_nothing(site):
     site.prolog(6)
     site.epilog(6)
     run("mkdir", site.data() / "pyxis_dev_2", user=ANA)
-    script = (
-        "import os, sys; sys.path.append(sys.argv[1]); before = set(sys.modules)\n"
-        "from enroot_lifecycle.hooks.main import main\n"
-        "main('prolog', sys.argv[2]); main('epilog', sys.argv[2])\n"
-        "print(*(n for n in set(sys.modules) - before if not n.startswith('enroot_lifecycle')))"
-    )
-    packages = os.path.dirname(sys.modules["enroot_lifecycle"].__path__[0])
-    result = run(
-        sys.executable, "-I", "-S", "-c", script, packages, site.settings.to_json(), env=site.environment(7)
-    )
-    assert set(result.stdout.split()) <= {
+    assert imported_by(site, ["prolog", "epilog"], site.environment(7)) <= {
         "__future__",
         "_json",
         "_struct",

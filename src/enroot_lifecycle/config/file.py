@@ -6,6 +6,7 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -193,6 +194,8 @@ def pattern_warnings(settings: Settings) -> list[str]:
     return found
 
 
+# The service reads the file for every request, and its workers inherit this.
+@lru_cache(1)
 def parse(text: str) -> Settings:
     try:
         document = tomllib.loads(text)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.light import suppress
@@ -14,10 +13,14 @@ from enroot_lifecycle.linux.account import LOOKUP_SECONDS, Account, look_up
 from enroot_lifecycle.linux.children import exit_if_orphaned, in_child
 from enroot_lifecycle.linux.clock import Deadline
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
     from enroot_lifecycle.linux.confine import Limits
 
-T = TypeVar("T")
+    T = TypeVar("T")
+
 
 TIOCNOTTY = 0x5422
 

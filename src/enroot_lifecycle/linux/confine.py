@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import resource
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
 
 from enroot_lifecycle import text
 from enroot_lifecycle.errors import Failure
@@ -18,7 +17,12 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.value import Value
 
-T = TypeVar("T")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
+
 
 DEVICES = ("null", "zero", "full", "random", "urandom", "fuse", "log", "shm")
 DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 from enroot_lifecycle.errors import Failure, TimedOut
 from enroot_lifecycle.linux.children import in_child, report
@@ -13,6 +12,10 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable, lineage
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.linux.proc_scan import Scan, key_of, pids_by_user, real_uid
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # For each uid, in open files or their like in maps and mounts.
 WORK_OF_A_STRANGER = 1_000_000

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 
 from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
@@ -89,6 +88,7 @@ def space_at(path: str | int) -> Space:
 
 def measure(directory: str, names: Sequence[str], deadline: Deadline, inodes: bool = False) -> dict[str, int]:
     """The bytes or inodes under each name, following no link. What cannot be measured is left out."""
+    from enroot_lifecycle.linux import programs
 
     def run_du() -> dict[str, int]:
         with open_directory(directory) as cursor:

@@ -16,7 +16,6 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import IN_RAM
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.policy.facts import EXTRACT, FOUND, NAME, Made
-from enroot_lifecycle.provision import plain
 from enroot_lifecycle.stack import pyxis, reference, slurmd
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.node import Node
@@ -82,6 +81,8 @@ def make(node: Node, order: Order, file: ImageSource, publish: Publish, deadline
             why = f"no overlay here: {error.message}"
     if by == "step" or not isinstance(file, ImageFile):
         raise NoOverlay(why)
+    from enroot_lifecycle.provision import plain
+
     if not plain.make(node, order, file, deadline):
         return Made(strategy=FOUND, reason="another job unpacked it meanwhile")
     return Made(strategy=EXTRACT, reason=f"unpacked {file.path} with the extract strategy; {why}")
@@ -90,18 +91,20 @@ def make(node: Node, order: Order, file: ImageSource, publish: Publish, deadline
 def _overlay(source: Source, publish: Publish) -> Made:
     if source.order.name and (harm := _harm_of_an_overlay(source)):
         raise NoOverlay(harm)
-    names = [name for name in backends.NAMES if isinstance(source.file, backends.load(name).takes)]
-    for name in names:
-        attempt = _Attempt(source, name, publish)
+    passed: tuple[str, NoOverlay] | None = None
+    for name in (each for each in backends.NAMES if isinstance(source.file, backends.load(each).takes)):
+        if passed:
+            source.notes.append(f"not mounted as a {passed[0]} image: {passed[1].message}")
+        attempt, passed = _Attempt(source, name, publish), None
         try:
             if made := attempt.run():
                 return made
         except NoOverlay as error:
             # A caller that has been offered one container cannot be offered another.
-            if attempt.offered or name == names[-1]:
+            if attempt.offered:
                 raise
-            source.notes.append(f"not mounted as a {name} image: {error.message}")
-    raise NoOverlay("no backend takes this image")
+            passed = name, error
+    raise passed[1] if passed else NoOverlay("no backend takes this image")
 
 
 def _harm_of_an_overlay(source: Source) -> str | None:

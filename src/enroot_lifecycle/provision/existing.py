@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
-from typing import Any
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux.account import Account
@@ -17,6 +16,10 @@ from enroot_lifecycle.stack.requests import Request
 from enroot_lifecycle.state import events
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.text import redact
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 THERE = "it is there already"
 # Stock would not look at the file at all.

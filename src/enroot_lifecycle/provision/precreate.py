@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files, syscalls
@@ -25,6 +24,10 @@ from enroot_lifecycle.state import locks, outcomes, records
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store.backend import Order
 from enroot_lifecycle.store.collector import TIDY_SECONDS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Requests:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.state.directory import State
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Notice:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.state.events import Journal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 STEP = "step"  # unpacked its own container
 # The histogram's upper bounds in seconds. They are in the counters' names, so add one but change none.

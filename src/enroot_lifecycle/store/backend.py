@@ -10,11 +10,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Generic, TypeVar
 
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.images.file import ImageFile
 from enroot_lifecycle.images.layer_list import LayerList
+from enroot_lifecycle.light import Generic
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy.facts import JOB, NAME, Item, Record
@@ -26,8 +26,13 @@ from enroot_lifecycle.store.collector import Collector
 from enroot_lifecycle.store.overlay import NoOverlay
 from enroot_lifecycle.value import Value
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    S = TypeVar("S", ImageFile, LayerList)
+
 ImageSource = ImageFile | LayerList
-S = TypeVar("S", ImageFile, LayerList)
 
 
 class Lacking(Failure):
@@ -137,7 +142,7 @@ class Source:
             entries.make_durable_soon(self.node.state, self.account.uid, entry)
 
 
-class Backend(ABC, Generic[S]):
+class Backend(ABC, Generic["S"]):
     """One way to provide an image. To add one, see `backends/__init__.py`."""
 
     takes: type[S]

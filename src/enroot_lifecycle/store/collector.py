@@ -7,10 +7,9 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
 from enroot_lifecycle.errors import Failure, TimedOut, explain
-from enroot_lifecycle.linux import files, removal
+from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.linux.space import Amount, space_at
@@ -21,7 +20,10 @@ from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import backends, cover, entries, legacy, overlay, unmounting
 from enroot_lifecycle.store.layout import LAYERS, USE, Store
-from enroot_lifecycle.store.trash import delete_trash
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # For clearing up after work whose own time has run out.
 TIDY_SECONDS = 5
@@ -36,6 +38,13 @@ def claims_on(state: State, device: int) -> dict[str, Any]:
 
 def _entry_to_come(uid: int, size: int) -> Item:
     return Item(kind="image", uid=uid, directory="", name="", size=size, users={uid: time.time()})
+
+
+def _to_trash(path: str, deadline: Deadline) -> None:
+    # A prolog whose image is in the store removes nothing, and need not load what runs programs.
+    from enroot_lifecycle.linux import removal
+
+    removal.to_trash(path, deadline)
 
 
 class Collector:
@@ -79,7 +88,7 @@ class Collector:
         if (item := self.store.overlay_at(0, path)) and (name := backends.outside_the_store(str(item.image))):
             backends.load(name).collect(path)
         if os.path.lexists(path):
-            removal.to_trash(path, deadline)
+            _to_trash(path, deadline)
 
     def _discard_entry(self, item: Item, deadline: Deadline) -> bool:
         assert item.image
@@ -106,13 +115,15 @@ class Collector:
             return False
         if there := os.path.lexists(path):
             legacy.unbind(path)
-            removal.to_trash(path, deadline)
+            _to_trash(path, deadline)
         cover.forget(path)
         for note in notes:
             files.remove(note)
         return there or bool(notes)
 
     def empty_trash(self, uids: Iterable[int], deadline: Deadline, quietly: bool = False) -> None:
+        from enroot_lifecycle.store.trash import delete_trash
+
         for uid in uids:
             for directory in self.store.directories(uid):
                 names = [name for name in files.names_in(directory) if name.startswith(TRASH)]

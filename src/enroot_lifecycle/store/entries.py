@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
 
-from enroot_lifecycle.linux import files, programs, syscalls
+from enroot_lifecycle.light import to_json
+from enroot_lifecycle.linux import files, syscalls
 from enroot_lifecycle.linux.clock import Deadline, boot_id
 from enroot_lifecycle.linux.paths import NO_FOLLOW
 from enroot_lifecycle.policy.collect import fold_layers
@@ -17,6 +16,10 @@ from enroot_lifecycle.state.directory import State
 from enroot_lifecycle.store import cover, integrity, unmounting
 from enroot_lifecycle.store.layout import FORMAT, IMAGE, TOP, USE, Store, with_status
 from enroot_lifecycle.store.overlay import NoOverlay
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 TORN = "the node went down before it was safely on disk"
 # An empty file in an entry.
@@ -38,6 +41,8 @@ def trees_of(store: Store, name: str) -> list[str]:
 
 
 def count_files(trees: list[str], deadline: Deadline) -> int:
+    from enroot_lifecycle.linux import programs
+
     command = ["find", *(f"{tree}/{TOP}" for tree in trees), "-printf", "."]
     return len(programs.run(command, deadline, check=False).output)
 
@@ -93,7 +98,7 @@ def note_use(store: Store, uid: int, entry: Item, source: str, when: float | Non
     # In place, so that a kill leaves nothing else.
     with suppress(OSError), open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         files.let_read(file.fileno(), uid)
-        json.dump({"format": FORMAT, "source": source, "size": entry.size, "layers": entry.layers}, file)
+        file.write(to_json({"format": FORMAT, "source": source, "size": entry.size, "layers": entry.layers}))
         file.flush()
         os.utime(path, None if when is None else (when, when))
 

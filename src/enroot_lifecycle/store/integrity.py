@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 
-from enroot_lifecycle.linux import files, programs
+from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.space import Amount
 from enroot_lifecycle.store.overlay import NoOverlay
@@ -28,6 +28,8 @@ def lay_canary(entry: str, uid: int, gid: int) -> None:
 
 def survey(entry: str, deadline: Deadline) -> Amount:
     """Write the index, and return what the files take, in one walk."""
+    from enroot_lifecycle.linux import programs
+
     rows: Counter[bytes] = Counter()
     unfinished, length = b"", 0
 

@@ -6,7 +6,6 @@ import os
 from _socket import AF_UNIX, SOCK_SEQPACKET, socketpair
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 from enroot_lifecycle.images.file import ImageFile, opened
 from enroot_lifecycle.linux import descriptors, files
@@ -15,6 +14,10 @@ from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import LOCAL, lineage, unescape
 from enroot_lifecycle.text import digest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # A hung mount should not hold a job for the prolog's whole time.
 OPEN_SECONDS = 60

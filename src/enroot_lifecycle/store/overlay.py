@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import errno
-import json
 import os
 import stat
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.light import to_json
 from enroot_lifecycle.linux import files, projects, syscalls
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.mounts import MountTable
@@ -36,7 +36,7 @@ def lay_out(path: str, account: Account, **record: object) -> None:
     """From here on, the entry that the path names cannot be evicted. The user cannot get in yet."""
     os.mkdir(path, 0o700)
     with open(f"{path}/record.json", "w") as file:
-        file.write(json.dumps({"format": FORMAT, "gid": account.gid, **record}))
+        file.write(to_json({"format": FORMAT, "gid": account.gid, **record}))
     os.mkdir(private := f"{path}/private", 0o700)
     if "data" in record:
         _charge_like(str(record["data"]), private)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 from enroot_lifecycle import text
 from enroot_lifecycle.config.limits import limits_of
@@ -21,7 +20,11 @@ from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.state.node import Node
 
-T = TypeVar("T")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
 
 
 def inside(

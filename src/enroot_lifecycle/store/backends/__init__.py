@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from enroot_lifecycle.store.backend import Backend
 
 # In the order in which they are tried. The name is also the strategy in the log and the metrics.

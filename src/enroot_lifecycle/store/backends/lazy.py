@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.state import locks
-from enroot_lifecycle.store import fuse, overlay
+from enroot_lifecycle.store import overlay
 from enroot_lifecycle.store.backend import Entry, Image
 from enroot_lifecycle.store.backends.mounted import Mounted
 from enroot_lifecycle.store.backends.store import Unpacked
@@ -20,11 +19,18 @@ class Lazy(Mounted):
         return Image(entries=[entry], description=f"{self.file.shown}, read through FUSE")
 
     def mount_overlay(self, image: Image, path: str) -> None:
+        from enroot_lifecycle.config.limits import limits_of
+        from enroot_lifecycle.store import fuse
+
         with self.node.state.lock(locks.image(f"lazy{self.account.uid}"), self.soon):
             fuse.mount(self.file, path, self.account, limits_of(self.node.settings), self.soon)
         in_child(lambda: overlay.mount_on_image(path, self.account), self.soon, "reading it")
 
-    collect = staticmethod(fuse.leave)
+    @staticmethod
+    def collect(path: str) -> None:
+        from enroot_lifecycle.store import fuse
+
+        fuse.leave(path)
 
 
 BACKEND = Lazy

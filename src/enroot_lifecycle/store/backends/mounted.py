@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
 
-from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.errors import Failure, TimedOut
-from enroot_lifecycle.images import leases, modes
+from enroot_lifecycle.images import leases
 from enroot_lifecycle.images.cache_layout import FILE, LEASES
+from enroot_lifecycle.light import to_json
 from enroot_lifecycle.linux import children, files
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
@@ -27,6 +25,12 @@ from enroot_lifecycle.store.backends.store import Unpacked
 from enroot_lifecycle.store.keys import OPEN_SECONDS
 from enroot_lifecycle.store.layout import TOP, root_of
 from enroot_lifecycle.store.overlay import NoOverlay
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from enroot_lifecycle.images.modes import Fixes
 
 IDLE_SECONDS = 3600
 REMEMBERED = 256
@@ -64,6 +68,8 @@ class Mounted(FileBackend):
         yield image
 
     def mount(self, image: Image, path: str) -> None:
+        from enroot_lifecycle.images import modes
+
         self.mount_overlay(image, path)
         if (fixes := self.fixes).wrong:
             deadline = self.deadline.within(OPEN_SECONDS)
@@ -84,8 +90,11 @@ class Mounted(FileBackend):
     # The modes that differ from those of `enroot create`
 
     @cached_property
-    def fixes(self) -> modes.Fixes:
+    def fixes(self) -> Fixes:
         """The list is the user's own work, so it serves nobody else."""
+        from enroot_lifecycle.config.limits import limits_of
+        from enroot_lifecycle.images import modes
+
         if "wrong" not in (known := self.saved_fixes()):
             with self.node.state.lock(locks.image(f"listing{self.own_key}"), self.soon):
                 if "wrong" not in (known := self.saved_fixes()):
@@ -106,11 +115,11 @@ class Mounted(FileBackend):
     def saved_fixes(self) -> dict[str, Any]:
         return files.read_json(self._fixes_path())
 
-    def _save_fixes(self, fixes: modes.Fixes) -> None:
+    def _save_fixes(self, fixes: Fixes) -> None:
         """Of a long list, only how long it is. No decision depends on it being there."""
-        content = json.dumps({"count": fixes.count, **fixes.as_dict()})
+        content = to_json({"count": fixes.count, **fixes.as_dict()})
         if len(content) > BYTES_OF_A_LIST:
-            content = json.dumps({"count": fixes.count})
+            content = to_json({"count": fixes.count})
         with suppress(OSError):
             directory = self.node.state.user_directory(self.account.uid, create=True)
             files.write(self._fixes_path(), content.encode())

@@ -10,17 +10,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
-from enroot_lifecycle.config.limits import limits_of
-from enroot_lifecycle.images import squashfs
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user, groups_of
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.confine import Limits
 from enroot_lifecycle.policy.facts import Item, key_of
 from enroot_lifecycle.state import locks
 from enroot_lifecycle.store import entries, legacy, outdated, share, slots, waiting
 from enroot_lifecycle.store.backend import FileBackend, Image, Source
-from enroot_lifecycle.store.build import Build
 from enroot_lifecycle.store.collector import TIDY_SECONDS
 from enroot_lifecycle.store.idmap import BUILDER, in_private
 from enroot_lifecycle.store.keys import OPEN_SECONDS
@@ -105,6 +101,8 @@ class Unpacked(FileBackend):
 
     def _reading_builder(self, groups: list[int]) -> Account | None:
         """unsquashfs takes no descriptor, and opening one again checks the file's mode again."""
+        from enroot_lifecycle.images import squashfs
+
         status = os.fstat(fd := self.file.fd)
         lent = not status.st_mode & stat.S_IROTH and status.st_gid in set(groups) - {0}
         builder = BUILDER.replace(groups=(status.st_gid,) if lent else ())
@@ -113,6 +111,11 @@ class Unpacked(FileBackend):
         return builder if can_read else None
 
     def _build(self, key: str, maker: Account) -> Image:
+        from enroot_lifecycle.config.limits import limits_of
+        from enroot_lifecycle.images import squashfs
+        from enroot_lifecycle.linux.confine import Limits
+        from enroot_lifecycle.store.build import Build
+
         node, order, file, deadline = self.node, self.order, self.file, self.deadline
         is_wanted = partial(node.state.is_locked, locks.wanted(key))
         # Nobody should wait for work that gets only idle time: they start again at full speed.
