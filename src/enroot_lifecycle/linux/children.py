@@ -82,7 +82,9 @@ def detach(work: Callable[[], None], keep: Iterable[int]) -> None:
     finally:
         os.close(leaving)
         # Slurm kills a hook's whole process group as soon as the hook has ended.
-        os.read(has_left, 1)
+        pipe = select.poll()
+        pipe.register(has_left, select.POLLIN)
+        pipe.poll(GRACE_MS)
         os.close(has_left)
 
 
