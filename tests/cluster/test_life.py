@@ -92,8 +92,10 @@ def test_a_requeued_job_gets_a_new_container(cluster):
     epilog = cluster.path(None, "/etc/slurm/epilog.d/50-enroot-lifecycle")
     epilog.unlink()
     cluster.requeue(job)
-    cluster.deploy()
+    cluster.deploy(cleanup={"min_age": "0s"})
     finish_job(cluster, job)
+    # The epilog that came could have been the lost one.
+    sweep(cluster)
     assert (len(logged(cluster, "n1", job, "made")), leftovers(cluster, "n1")) == (2, [])
 
 

@@ -261,6 +261,29 @@ def test_last_job_spares_what_a_requeued_job_is_about_to_use(site):
     assert site.names() == ["pyxis_ray-head"]
 
 
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_an_epilog_that_may_be_an_earlier_runs_leaves_a_requeued_job_to_the_sweep(site, rebooted):
+    site.configure(cleanup={"min_age": "0s"})
+    site.prolog(J)
+    if rebooted:
+        site.reboot()
+    site.prolog(J, SLURM_JOB_RESTART_COUNT=1)
+    site.container(f"pyxis_llm_{J}")
+    site.epilog(J, SLURM_JOB_RESTART_COUNT=1)
+    site.call_sweep(lambda _: {J: ANA.uid})
+    assert (site.names(), "earlier run" in site.reasons("kept")) == ([f"pyxis_llm_{J}"], True)
+    site.call_sweep(lambda _: {})
+    assert site.leftovers() == []
+
+
+def test_a_requeued_job_whose_epilogs_come_in_order_waits_for_no_sweep(site):
+    for restarts, at_the_end in ((0, 1), (1, 2), (2, 2)):
+        site.prolog(J, SLURM_JOB_RESTART_COUNT=restarts)
+        site.container(f"pyxis_llm_{J}")
+        site.epilog(J, SLURM_JOB_RESTART_COUNT=at_the_end)
+        assert site.names() == []
+
+
 def test_observe_mode_removes_only_what_we_made(site, image):
     site.configure(cleanup={"mode": "observe"})
     site.prolog(J, comment=f"enroot:main={image}")

@@ -12,6 +12,7 @@ from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.clock import Deadline, uptime_us
 from enroot_lifecycle.policy import ownership
+from enroot_lifecycle.policy.facts import Record
 from enroot_lifecycle.stack.job import Job
 from enroot_lifecycle.state import locks, records
 from enroot_lifecycle.state.events import Journal
@@ -19,7 +20,6 @@ from enroot_lifecycle.state.node import Node
 
 # The renames get their own time, so that a short budget for deleting cannot leave a name behind.
 RENAME_SECONDS = 20
-LOOK_SECONDS = 3
 
 
 def epilog(settings: Settings, job: Job, journal: Journal) -> None:
@@ -30,9 +30,8 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     # with one look at the node's processes.
     observer, scope = Observer(node), settings.pyxis.container_scope
     inventory = observer.inventory(owner)
-    requeued = job.restarts or any(r.restarts for r in inventory.records if r.run.job == job.id)
-    if requeued and job.id in _stepping(deadline):
-        reason = "a later run of the job has a step here, so this epilog is an earlier run's"
+    if any(_may_be_a_later_run(record, job) for record in inventory.records if record.run.boot == node.boot):
+        reason = "this may be the epilog of the job's earlier run; a sweep removes them after the job"
         return journal.log(inventory.uid, job.id, "kept", "the job's containers", reason)
     over = ownership.end_job(inventory, job.id, scope, node.boot, uptime_us())
     reclaim.save_ended(node, over, job.id)
@@ -47,8 +46,7 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
         inventory = inventory.replace(
             records=[*({r.run.name: r for r in inventory.records} | ended).values()]
         )
-        situation = node.situation().replace(stepping=_stepping(deadline) if requeued else ())
-        planned = reclaim.move_to_trash(observer, owner, inventory, situation, deadline)
+        planned = reclaim.move_to_trash(observer, owner, inventory, node.situation(), deadline)
     for problem in inventory.problems:
         journal.log(inventory.uid, job.id, "failed", "the data directory", problem)
     for decision in planned.decisions:
@@ -61,16 +59,17 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     disk_watch.start_if_missed(node, observer.stores)
 
 
-def _stepping(deadline: Deadline) -> set[int]:
+def _may_be_a_later_run(record: Record, job: Job) -> bool:
     """The controller starts a job anew on a node that was down without waiting for its epilog there.
 
     That epilog can then overtake the new run's prolog, and has the same restart count as the new run's own.
     """
-    from enroot_lifecycle.linux.processes import Usage
-    from enroot_lifecycle.stack.stepd import enclosing_jobs, stepping_jobs
+    if not (record.live and record.run.job == job.id and record.restarts and record.restarts >= job.restarts):
+        return False
+    from enroot_lifecycle.stack.stepd import jobs_of_other_steps
 
-    # Under PrologFlags=RunInJob, the epilog itself runs in a step.
-    return stepping_jobs(Usage(deadline.within(LOOK_SECONDS), mapped=False).stepd_pids) - enclosing_jobs()
+    # A sweep may have ended the earlier run's record before the prolog could see it.
+    return record.overtook or job.id in jobs_of_other_steps()
 
 
 def _owner(node: Node, job: Job) -> Owner:

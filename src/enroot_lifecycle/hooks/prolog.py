@@ -140,6 +140,7 @@ class _Prolog:
             same_run = (record.run.job, record.run.boot, record.restarts) == (job.id, node.boot, job.restarts)
             if record.live and same_run:
                 return record, None
+        overtook = any(record.live and record.run.job == job.id for record in inventory.records)
         try:
             cleared = self._clear_earlier_runs(observer, owner, inventory)
         except (OSError, Failure) as error:
@@ -158,6 +159,7 @@ class _Prolog:
             gid=job.gid,
             leader=job.leader,
             restarts=job.restarts,
+            overtook=overtook,
             data=owner.data[0] if owner.data else None,
             before=before if known else None,
             # Written before they are made, so that a kill in between loses none.

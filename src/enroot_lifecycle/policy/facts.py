@@ -39,6 +39,7 @@ class Record(Value):
     gid: int | None = None
     leader: int | None = None
     restarts: int | None = None
+    overtook: bool = False  # it began before the epilog of the job's earlier run had come
     data: str | None = None
     before: Mapping[str, float | None] | None = None  # each container's last start; None if unknown
     made: Sequence[str] = ()

@@ -47,6 +47,7 @@ def remove(path: str) -> bool:
 
 def remount_named(paths: tuple[str, ...], deadline: Deadline) -> list[str]:
     """For names that show no files: mount them again, or free them. Returns why any cannot be used."""
+    pause = GLANCE_SECONDS
     while True:
         try:
             said, trouble = _ask(""), ""
@@ -54,7 +55,9 @@ def remount_named(paths: tuple[str, ...], deadline: Deadline) -> list[str]:
             said, trouble = [], str(why)
         if not (trouble and deadline.left() and any(map(_is_placeholder, paths))):
             break
-        time.sleep(GLANCE_SECONDS)
+        # A service that refuses logs each request.
+        time.sleep(min(pause, deadline.left()))
+        pause *= 1.5
     reasons = {name: [cause, f"hint: {hint}"] for name, cause, hint in zip(*[iter(said)] * 3, strict=False)}
     complaints = []
     for path in paths:

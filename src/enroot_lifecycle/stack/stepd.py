@@ -1,28 +1,45 @@
-"""The jobs that have a step on this node. A step proves that a job lives; its absence proves nothing."""
+"""The jobs that have a step on this node. A step proves that a job lives; its absence proves nothing.
 
+The epilog loads this, and may find no package but ours, so psutil is of no use here.
+"""
+
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
-import psutil
+from enroot_lifecycle.linux.proc_scan import real_uid
 
 
-def stepping_jobs(stepd_pids: Iterable[int]) -> set[int]:
-    jobs = set()
-    for pid in stepd_pids:
-        try:
-            process = psutil.Process(pid)
-            # Anybody can give a process this title, but only root's counts.
-            title = " ".join(process.cmdline()) if process.uids().real == 0 else ""
-        except psutil.Error:
-            continue
-        if match := re.match(r"slurmstepd: \[(\d+)\.", title):
-            jobs.add(int(match[1]))
+def stepping_jobs(pids: Iterable[int]) -> set[int]:
+    jobs: set[int] = set()
+    for pid in pids:
+        # Anybody can give a process this title, but only root's counts. The name is read first, since
+        # reading the title of a process that is stuck can block.
+        if _read(pid, "comm").startswith(b"slurmstepd") and real_uid(pid) == 0:
+            jobs.update(map(int, re.findall(rb"\Aslurmstepd: \[(\d+)\.", _read(pid, "cmdline"))))
     return jobs
 
 
 def enclosing_jobs() -> set[int]:
     """Those whose step this process runs in."""
-    try:
-        return stepping_jobs(parent.pid for parent in psutil.Process().parents())
-    except psutil.Error:
-        return set()
+    return stepping_jobs(_ancestors())
+
+
+def jobs_of_other_steps() -> set[int]:
+    """Under PrologFlags=RunInJob, a hook itself runs in a step."""
+    return stepping_jobs({int(name) for name in os.listdir("/proc") if name.isdigit()} - set(_ancestors()))
+
+
+def _ancestors() -> Iterator[int]:
+    pid = os.getppid()
+    while pid:
+        yield pid
+        parent = re.search(rb"\nPPid:\s*(\d+)", _read(pid, "status"))
+        pid = int(parent[1]) if parent else 0
+
+
+def _read(pid: int, name: str) -> bytes:
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read(4096)
+    return b""

@@ -30,6 +30,7 @@ FIELDS = {
     "gid": int,
     "leader": int,
     "restarts": int,
+    "overtook": bool,
     "data": str,
     "before": dict,
     "made": list,
