@@ -351,10 +351,10 @@ class Site:
         while self.is_syncing():
             time.sleep(0.005)
 
-    def loop_devices(self):
+    def loop_devices(self, directory=None):
         self.wait_for_syncs()
         backing = run("losetup", "--list", "--noheadings", "--output=BACK-FILE").stdout.split("\n")
-        return [path for path in backing if path.startswith(f"{self.images}/")]
+        return [path for path in backing if path.startswith(f"{directory or self.images}/")]
 
     def records(self):
         return sorted(

@@ -362,7 +362,8 @@ def released_prolog(site, way):
 def test_the_reader_and_mounts_of_the_last_release_go_with_their_jobs(site, image, released_prolog):
     comment = f"enroot:main={image}"
     site.state.mkdir()
-    with lock(site, slots.idle_slot(ANA.uid)):
+    # Neither release may unpack it in the background, and each has its own name for that slot.
+    with lock(site, slots.idle_slot(ANA.uid)), lock(site, f"unpacking {ANA.uid} idle"):
         for job in (1, 2):
             run(released_prolog, env=site.environment(job, comment=comment))
             as_enroot_starts(site.data() / f"pyxis_main_{job}", "true")

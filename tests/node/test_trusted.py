@@ -51,10 +51,10 @@ def test_each_users_job_outlives_anothers_ticket(site, image):
     (site.root / str(ANA.uid)).touch()
     assert run("cksum", site.data() / "pyxis_main_1/bin/busybox", user=ANA, check=False).returncode == 1
     run("cmp", site.data(BEN) / "pyxis_main_2/bin/busybox", shutil.which("busybox"), user=BEN)
-    assert run("losetup", "--list").stdout.count(f"{share}/") == 2
+    assert len(site.loop_devices(share)) == 2
     for job, user in ((1, ANA), (2, BEN), (3, BEN)):
         site.epilog(job, user)
-    assert f"{share}/" not in run("losetup", "--list").stdout
+    assert site.loop_devices(share) == []
 
 
 def test_a_large_file_at_the_top_is_not_copied(site, tree):
