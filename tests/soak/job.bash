@@ -115,8 +115,11 @@ take_a_box() {
     [ -s "$ledger" ] || write
 }
 
+# After a boot, with the service late and the prolog killed, the name refuses every reader until it is mounted.
+reopen() { [ ! -d "$path" ] || [ -r "$path" ] || try reopen step --container-name="$name:no_exec" true; }
+
 copied() {
-    take_a_box && mkdir "$spare" || return
+    take_a_box && reopen && mkdir "$spare" || return
     if try "copy_$copy" "copy_$copy"; then is_whole "$spare/copy" || wrong "the $copy of $name is not whole"; fi
     rm -rf "$spare"
 }
@@ -133,7 +136,7 @@ moved() {
     try move sh -c 'mv "$0" "$1" || true' "$path" "$spare/moved"
     local there=$spare/moved
     [ "$scope" = global ] || there+=/.
-    is_whole "$there" || is_whole "$source" || wrong "the move of $name lost files"
+    if reopen; then is_whole "$there" || is_whole "$source" || wrong "the move of $name lost files"; fi
     rm -rf "$spare"
     clear_up && anew
 }
