@@ -264,12 +264,14 @@ def test_a_named_container_is_removed_though_the_wrappers_python_is_killed(site,
     with serving(site, product) as service:
         service.wrapper(JOB, "create", "--name", "pyxis_dev", image)
         (python := site.root / "python").write_text(
-            f'#!/bin/sh\n! mkdir {site.data()}/.killed || kill -KILL $$\nexec {product}/python "$@"\n'
+            f"#!/bin/sh\nfor n in 1 2 3; do ! mkdir {site.data()}/.killed$n || kill -KILL $$; done\n"
+            f'exec {product}/python "$@"\n'
         )
         python.chmod(0o755)
         (wrapper := site.root / "enroot").write_text(
             Path(service.wrapper_path).read_text().replace(str(product / "python"), str(python))
         )
         wrapper.chmod(0o755)
-        run(wrapper, "remove", "-f", "pyxis_dev", user=ANA, env={"PATH": "/usr/bin", "HOME": "/nonexistent"})
-        assert os.listdir(site.data()) == [".killed"]
+        environment = {"PATH": "/usr/bin", "HOME": "/nonexistent"}
+        assert run(wrapper, "remove", "-f", "pyxis_dev", user=ANA, env=environment).stderr == ""
+        assert sorted(os.listdir(site.data())) == [".killed1", ".killed2", ".killed3"]
