@@ -203,6 +203,8 @@ def test_a_damaged_image_fails_as_on_stock(site, service, image):
     stock = site.enroot("create", "--name", "stock", image, check=False)
     assert ours.returncode == stock.returncode != 0
     assert "uncompress failed" in ours.stderr and "unsquashfs failed" in site.reasons("refused")
+    # Stock leaves the part that it has unpacked, and the next step would start on that.
+    assert site.names() == ["stock"]
 
 
 # Later versions

@@ -35,6 +35,9 @@ def container(site, service, image):
     service.wrapper(JOB, "create", "--name", NAME, image)
     shell(site, f"echo mine >{NAME}/etc/work; rm {NAME}/bin/vi")
     assert os.path.ismount(site.data() / NAME)
+    # An entry that is not yet on disk is not trusted after a reboot.
+    service.settle()
+    site.wait_for_syncs()
     return site.data() / NAME
 
 
@@ -199,6 +202,29 @@ def test_after_a_reboot_a_step_waits_for_a_service_that_is_late(site, service, c
         listener.accept()[0].close()
     service.start()
     assert (step.communicate()[0], step.returncode) == ("mine\n", 0)
+
+
+def test_no_step_starts_on_the_placeholder_though_the_package_is_gone(site, service, container, product):
+    service.kill()
+    site.reboot()
+    (wrapper := site.root / "enroot").write_text(
+        Path(service.wrapper_path).read_text().replace(str(product / "python"), "/nonexistent")
+    )
+    wrapper.chmod(0o755)
+    refused = run(wrapper, "start", NAME, "true", user=ANA, env={"PATH": "/usr/bin"}, check=False)
+    assert (refused.returncode, "not mounted since the node's reboot" in refused.stderr) == (1, True)
+    assert os.listdir(container) == []
+
+
+def test_the_name_is_freed_though_the_real_enroot_has_written_beneath_it(site, service, container):
+    service.kill()
+    site.reboot()
+    shell(site, f"chmod 700 {NAME}; touch {NAME}/.lock; mkdir -m0 {NAME}/proc; chmod 0 {NAME}")
+    service.start()
+    until(lambda: (container / "etc/work").exists() or site.events("failed"), "its mount")
+    assert site.reasons("failed") == ""
+    service.wrapper(JOB, "remove", "-f", NAME)
+    assert site.names() == []
 
 
 def test_a_new_directory_in_its_place_is_not_taken_for_it(site, service, container):

@@ -1,7 +1,9 @@
 """The slow half of the enroot wrapper: what it calls where the service cannot do the work."""
 
+import errno
 import json
 import os
+import subprocess
 import sys
 
 import click
@@ -10,7 +12,8 @@ from enroot_lifecycle.cli import common, in_job
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache_layout import DENIED
-from enroot_lifecycle.images.file import opened
+from enroot_lifecycle.images.extract import extract
+from enroot_lifecycle.images.file import ImageFile, opened
 from enroot_lifecycle.job import containers, wrapper
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext, current_job, leader_of
 from enroot_lifecycle.job.launch import ENSURE_VARIABLE
@@ -21,6 +24,9 @@ from enroot_lifecycle.stack import reference
 from enroot_lifecycle.stack.enroot import Enroot
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.outcomes import REFUSED, Outcome
+
+# Added to the status with which the wrapper must fail. What is printed is then the cause.
+FAILED = 100
 
 
 @click.command(hidden=True)
@@ -38,9 +44,33 @@ def create(enroot: str, name: str, image: str, caller: int) -> None:
     made = False
     if way == client.FREE:
         with opened(image) as found:
-            made = containers.unpack(found, data, name, Deadline(PATIENCE_SECONDS))
+            try:
+                made = containers.unpack(found, data, name, Deadline(PATIENCE_SECONDS))
+            except (OSError, Failure):
+                made = _leave_to_enroot(enroot, found, os.path.abspath(image), data, name)
     if not made:
         click.echo("found")
+
+
+def _leave_to_enroot(enroot: str, image: ImageFile, path: str, data: str, name: str) -> bool:
+    """Aside too, since an enroot that fails leaves part of a container, on which later steps would start."""
+
+    def unpack(_: ImageFile, tree: str, *__: object) -> None:
+        above, last = os.path.split(os.path.abspath(tree))
+        command, environment = [enroot, "create", "--name", last, path], {"ENROOT_DATA_PATH": above}
+        ran = subprocess.run(command, env=os.environ | environment, stderr=subprocess.PIPE, close_fds=False)
+        if ran.returncode:
+            click.echo(ran.stderr, nl=False)
+            sys.exit(FAILED + (ran.returncode if 0 < ran.returncode < 20 else 1))
+
+    os.chdir(data)
+    try:
+        return extract(image, name, 1, Deadline(PATIENCE_SECONDS), unpack=unpack)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        click.echo(f"enroot-lifecycle: cannot make {name} in {data}: {error.strerror}")
+        sys.exit(FAILED + 1)
 
 
 @click.command(hidden=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import squashfs
@@ -27,6 +28,7 @@ def extract(
     deadline: Deadline,
     mark: str | None = None,
     ask_for_room: AskForRoom | None = None,
+    unpack: Callable[[ImageFile, str, int, Deadline, AskForRoom | None], None] = squashfs.unpack,
 ) -> bool:
     """Make the container in the current directory. False if another caller made it first.
 
@@ -42,7 +44,7 @@ def extract(
                 return False
             for complaint in _empty(aside, deadline):
                 raise Failure(f"cannot clear an earlier attempt: {complaint}")
-            squashfs.unpack(image, tree, cpus, deadline, ask_for_room)
+            unpack(image, tree, cpus, deadline, ask_for_room)
             if mark:
                 files.remove(marker := f"{tree}/{ENSURED}{name}")
                 os.symlink(mark, marker)

@@ -53,7 +53,9 @@ def remount_named(paths: tuple[str, ...], deadline: Deadline) -> list[str]:
             said, trouble = _ask(""), ""
         except client.Unserved as why:
             said, trouble = [], str(why)
-        if not (trouble and deadline.left() and any(map(_is_placeholder, paths))):
+        # A service that says nothing of a name may have left it to another who is mounting it.
+        undecided = (path for path in paths if os.path.basename(path) not in said[::3])
+        if not (deadline.left() and any(map(_is_placeholder, undecided))):
             break
         # A service that refuses logs each request.
         time.sleep(min(pause, deadline.left()))

@@ -6,6 +6,7 @@ container is mounted again, whatever reads the name gets an error and not an emp
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Callable
@@ -81,9 +82,18 @@ class Names:
             self._clear(aside)
 
     def free(self, item: Item) -> None:
+        from enroot_lifecycle.linux import removal
+
         def remove() -> None:
             _require_same(item)
-            (os.unlink if os.path.islink(item.name) else os.rmdir)(item.name)
+            try:
+                (os.unlink if os.path.islink(item.name) else os.rmdir)(item.name)
+            except OSError as error:
+                if error.errno != errno.ENOTEMPTY:
+                    raise
+                # The real enroot writes into a placeholder that it is asked to start.
+                for complaint in removal.delete([item.name], self.deadline).values():
+                    raise Failure(complaint) from None
 
         self._beneath(item.name, remove)
 
