@@ -99,12 +99,15 @@ def test_a_requeued_job_gets_a_new_container(cluster):
     assert (len(logged(cluster, "n1", job, "made")), leftovers(cluster, "n1")) == (2, [])
 
 
-def test_an_earlier_runs_late_epilog_takes_nothing_from_a_requeued_job(cluster):
+@pytest.mark.parametrize("record", ["whole", "empty"])
+def test_an_earlier_runs_late_epilog_takes_nothing_from_a_requeued_job(cluster, record):
     job = start_job(
         cluster, f"mkdir {DATA}/pyxis_$SLURM_JOB_ID.99; touch run$SLURM_RESTART_COUNT", "-wn1", REQUEST
     )
     cluster.requeue(job)
     cluster.until((cluster.shared / "run1").exists, "the second run")
+    if record == "empty":
+        cluster.run(["sh", "-c", f"truncate -cs0 /var/lib/enroot-lifecycle/users/*/{job}.*.live"], "n1")
     before = leftovers(cluster, "n1")
     assert {f"pyxis_{job}.99", f"pyxis_main_{job}"} <= set(before)
     described = {"ID": job, "UID": ANA.uid, "GID": ANA.gid, "USER": ANA.name, "RESTART_COUNT": 1}

@@ -17,6 +17,7 @@ from enroot_lifecycle.store.idmap import BUILDER
 from harness import commands
 from harness.service import Service, until
 from harness.site import run, snapshot
+from lab import linux
 from lab.images import squash
 from lab.users import ANA, BEN
 
@@ -264,3 +265,26 @@ def test_evict_is_for_root_and_an_entrys_only_user(site, service, image):
         json.loads(commands.run("evict", "--json", image, "--cluster", site.cluster).stdout)["removed"] == 1
     )
     assert os.listdir(site.store_path() / "v2/images") == []
+
+
+# Without the service
+
+
+@pytest.mark.pyxis
+def test_what_only_enroot_can_unpack_is_published_whole_and_logged_as_its_work(site, service, image):
+    service.kill()
+    run("mount", "--bind", programs := site.add_ram("programs"), "/usr/local/sbin")
+    # Only we pass an image by its descriptor.
+    (programs / "unsquashfs").write_text(
+        '#!/bin/sh\ncase "$*" in *-dest*/proc/self/fd/*) exit 1 ;; esac\n'
+        f'exec {shutil.which("unsquashfs")} "$@"\n'
+    )
+    (programs / "unsquashfs").chmod(0o755)
+    try:
+        service.wrapper(JOB, "create", "--name", name := f"pyxis_{JOB}.0", image)
+    finally:
+        linux.detach("/usr/local/sbin")
+    site.enroot("create", "--name", "stock", image)
+    assert snapshot(site.data() / name, times=False) == snapshot(site.data() / "stock", times=False)
+    site.call("epilog", JOB)
+    assert (site.names(), [event["strategy"] for event in site.events("made")]) == (["stock"], ["enroot"])

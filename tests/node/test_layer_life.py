@@ -158,6 +158,7 @@ def test_a_save_holds_the_merged_tree(site, steps, named):
 @pytest.mark.parametrize("reboot", [False, True])
 def test_uninstall_leaves_a_plain_directory(site, steps, named, reboot):
     before = snapshot(named, times=False)
+    steps.service.settle()
     steps.service.kill()
     if reboot:
         site.reboot()

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from typing import NoReturn
 
 import click
 
@@ -14,6 +15,7 @@ from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache_layout import DENIED
 from enroot_lifecycle.images.extract import extract
 from enroot_lifecycle.images.file import ImageFile, opened
+from enroot_lifecycle.images.room import DISK_FULL
 from enroot_lifecycle.job import containers, wrapper
 from enroot_lifecycle.job.context import PATIENCE_SECONDS, UserContext, current_job, leader_of
 from enroot_lifecycle.job.launch import ENSURE_VARIABLE
@@ -25,9 +27,6 @@ from enroot_lifecycle.stack.enroot import Enroot
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.outcomes import REFUSED, Outcome
 
-# Added to the status with which the wrapper must fail. What is printed is then the cause.
-FAILED = 100
-
 
 @click.command(hidden=True)
 @click.argument("enroot")
@@ -38,30 +37,34 @@ def create(enroot: str, name: str, image: str, caller: int) -> None:
     """`enroot create`, atomic and single-flight. It needs no cluster file."""
     data = Enroot(enroot, os.environ).setup(Deadline(60)).data
     os.makedirs(data, 0o700, exist_ok=True)
-    way = client.clear_the_way(f"{data}/{name}", wrapper.may_share(name, caller))
-    if way == client.TAKEN:
+    way_in = client.clear_the_way(f"{data}/{name}", wrapper.may_share(name, caller))
+    if way_in == client.TAKEN:
         os.execv(enroot, [enroot, "create", "--name", name, image])
-    made = False
-    if way == client.FREE:
+    way = "found"
+    if way_in == client.FREE:
         with opened(image) as found:
             try:
-                made = containers.unpack(found, data, name, Deadline(PATIENCE_SECONDS))
+                way = "extract" if containers.unpack(found, data, name, Deadline(PATIENCE_SECONDS)) else way
             except (OSError, Failure):
-                made = _leave_to_enroot(enroot, found, os.path.abspath(image), data, name)
-    if not made:
-        click.echo("found")
+                way = "enroot" if _leave_to_enroot(enroot, found, image, data, name) else way
+    if way != "extract":
+        click.echo(way)
 
 
 def _leave_to_enroot(enroot: str, image: ImageFile, path: str, data: str, name: str) -> bool:
     """Aside too, since an enroot that fails leaves part of a container, on which later steps would start."""
+    here = os.getcwd()
 
     def unpack(_: ImageFile, tree: str, *__: object) -> None:
-        above, last = os.path.split(os.path.abspath(tree))
-        command, environment = [enroot, "create", "--name", last, path], {"ENROOT_DATA_PATH": above}
-        ran = subprocess.run(command, env=os.environ | environment, stderr=subprocess.PIPE, close_fds=False)
-        if ran.returncode:
-            click.echo(ran.stderr, nl=False)
-            sys.exit(FAILED + (ran.returncode if 0 < ran.returncode < 20 else 1))
+        # It may outlive us, and must not then write into the next caller's tree.
+        above, own = os.path.split(f"{os.getcwd()}/{tree}.by-{os.getpid()}")
+        environment = os.environ | {"ENROOT_DATA_PATH": above}
+        command = [enroot, "create", "--name", own, path]
+        ran = subprocess.run(command, cwd=here, env=environment, stderr=subprocess.PIPE, close_fds=False)
+        # Before 4.5, unsquashfs exits 0 on a full disk.
+        if ran.returncode or DISK_FULL.encode() in ran.stderr:
+            _fail(max(ran.returncode, 1), ran.stderr)
+        os.rename(f"{above}/{own}", tree)
 
     os.chdir(data)
     try:
@@ -69,8 +72,13 @@ def _leave_to_enroot(enroot: str, image: ImageFile, path: str, data: str, name: 
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        click.echo(f"enroot-lifecycle: cannot make {name} in {data}: {error.strerror}")
-        sys.exit(FAILED + 1)
+        _fail(1, os.fsencode(f"enroot-lifecycle: cannot make {name} in {data}: {error.strerror}"))
+
+
+def _fail(status: int, cause: bytes) -> NoReturn:
+    """Have the wrapper print the cause and exit with the status."""
+    click.echo(b"%d %s" % (status, cause))
+    sys.exit(FINAL)
 
 
 @click.command(hidden=True)

@@ -30,7 +30,8 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     # with one look at the node's processes.
     observer, scope = Observer(node), settings.pyxis.container_scope
     inventory = observer.inventory(owner)
-    if any(_may_be_a_later_run(record, job) for record in inventory.records if record.run.boot == node.boot):
+    runs = [r for r in inventory.records if r.live and (r.run.job, r.run.boot) == (job.id, node.boot)]
+    if _may_be_late(job, runs):
         reason = "this may be the epilog of the job's earlier run; a sweep removes them after the job"
         return journal.log(inventory.uid, job.id, "kept", "the job's containers", reason)
     over = ownership.end_job(inventory, job.id, scope, node.boot, uptime_us())
@@ -59,17 +60,18 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     disk_watch.start_if_missed(node, observer.stores)
 
 
-def _may_be_a_later_run(record: Record, job: Job) -> bool:
+def _may_be_late(job: Job, runs: list[Record]) -> bool:
     """The controller starts a job anew on a node that was down without waiting for its epilog there.
 
     That epilog can then overtake the new run's prolog, and has the same restart count as the new run's own.
     """
-    if not (record.live and record.run.job == job.id and record.restarts and record.restarts >= job.restarts):
+    requeued = job.restarts or any(run.restarts for run in runs)
+    if not requeued or (runs and all(r.restarts is not None and r.restarts < job.restarts for r in runs)):
         return False
     from enroot_lifecycle.stack.stepd import jobs_of_other_steps
 
-    # A sweep may have ended the earlier run's record before the prolog could see it.
-    return record.overtook or job.id in jobs_of_other_steps()
+    # A sweep may have ended the earlier run's record before the prolog saw it, or the prolog written none.
+    return any(run.overtook for run in runs) or job.id in jobs_of_other_steps()
 
 
 def _owner(node: Node, job: Job) -> Owner:

@@ -59,7 +59,7 @@ def remount_named(paths: tuple[str, ...], deadline: Deadline) -> list[str]:
             break
         # A service that refuses logs each request.
         time.sleep(min(pause, deadline.left()))
-        pause *= 1.5
+        pause = min(1.5 * pause, 2)
     reasons = {name: [cause, f"hint: {hint}"] for name, cause, hint in zip(*[iter(said)] * 3, strict=False)}
     complaints = []
     for path in paths:
@@ -84,7 +84,7 @@ def _ask(removed: str) -> list[str]:
 
 def _is_placeholder(path: str) -> bool:
     with suppress(OSError):
-        return not os.lstat(path).st_mode & 0o777
+        return not (os.lstat(path).st_mode & 0o777 or _is_mounted(path))
     return False
 
 

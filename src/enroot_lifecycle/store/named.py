@@ -92,8 +92,8 @@ class Names:
                 if error.errno != errno.ENOTEMPTY:
                     raise
                 # The real enroot writes into a placeholder that it is asked to start.
-                for complaint in removal.delete([item.name], self.deadline).values():
-                    raise Failure(complaint) from None
+                os.rename(item.name, aside := _aside())
+                removal.delete([aside], self.deadline)
 
         self._beneath(item.name, remove)
 
