@@ -3,7 +3,7 @@
 import pytest
 
 from harness import deepops
-from harness.product import finish_job, leftovers, start_job, toml
+from harness.product import finish_job, leftovers, once_made, start_job, toml
 from lab.cluster import Lab
 from lab.images import busybox_tree, squash
 from lab.users import ANA
@@ -35,7 +35,7 @@ def lab(product):
 
 
 def has_its_container(lab, data="/var/lib/enroot"):
-    job = lab.sbatch(f"test -x {data}/user-$UID/pyxis_main_$SLURM_JOB_ID/bin/busybox", REQUEST)
+    job = lab.sbatch(once_made(f"test -x {data}/user-$UID/pyxis_main_$SLURM_JOB_ID/bin/busybox"), REQUEST)
     return lab.wait(job) == "COMPLETED"
 
 

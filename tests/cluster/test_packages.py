@@ -13,7 +13,16 @@ from enroot_lifecycle.setup import manual
 from harness import packages
 from harness.manual import section
 from harness.packages import HOME, LATER, PYTHON
-from harness.product import CHECKOUT, PUBLIC_WRAPPER, WRAPPER_DIRECTORY, finish_job, logged, start_job, toml
+from harness.product import (
+    CHECKOUT,
+    PUBLIC_WRAPPER,
+    WRAPPER_DIRECTORY,
+    finish_job,
+    logged,
+    once_made,
+    start_job,
+    toml,
+)
 from harness.registry import Registry
 from lab import installed
 from lab.cluster import Lab
@@ -86,7 +95,8 @@ class Node:
         return self.lab.output(job)
 
     def makes_containers(self):
-        return self.output_of(f"if test -x {CONTAINER}/bin/busybox; then echo yes; fi", REQUEST) == "yes\n"
+        script = once_made(f"if test -x {CONTAINER}/bin/busybox; then echo yes; fi")
+        return self.output_of(script, REQUEST) == "yes\n"
 
 
 @pytest.fixture
@@ -124,7 +134,7 @@ def test_install_upgrade_and_removal_under_a_running_job(node):
     assert not any(map(node.has, manual.PATHS.values()))
     lab.start_service("n1")
     first = node.current()
-    job = start_job(lab, f"echo kept >{CONTAINER}/written", REQUEST)
+    job = start_job(lab, once_made(f"echo kept >{CONTAINER}/written"), REQUEST)
     written = f"cat /var/lib/enroot/user-{ANA.uid}/pyxis_main_{job}/written"
     lingering = lab.popen([PYTHON, "-I", "-c", LINGERING], "n1", ANA, stdin=subprocess.PIPE)
     assert lingering.stdout.readline() == "started\n"
@@ -246,7 +256,7 @@ def test_a_site_moves_from_a_virtual_environment(node, product):
     node.sh(f"ln -s {product}/enroot-lifecycle /usr/local/bin/")
     assert all(map(node.has, manual.PATHS.values()))
     hook = node.sh(f"cat {PROLOG}")
-    job = start_job(node.lab, f"test -d {CONTAINER}", REQUEST)
+    job = start_job(node.lab, once_made(f"test -d {CONTAINER}"), REQUEST)
     assert f"go on running from {product}/python" in node.add()
     node.remove()
     assert node.sh(f"cat {PROLOG}") == hook

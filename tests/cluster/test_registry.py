@@ -10,7 +10,16 @@ import pytest
 
 from enroot_lifecycle.images import cache_layout
 from enroot_lifecycle.images.unprivileged import UIDS
-from harness.product import entries_on, finish_job, leftovers, logged, network_directory, serve, start_job
+from harness.product import (
+    entries_on,
+    finish_job,
+    leftovers,
+    logged,
+    network_directory,
+    once_made,
+    serve,
+    start_job,
+)
 from harness.registry import REAL
 from lab import features, installed
 from lab.users import ANA, BEN, CY, ROOT
@@ -169,7 +178,7 @@ def test_in_an_outage_no_way_in_takes_an_old_image_unless_allowed(cluster, produ
             # For slurmstepd itself, it would leave the work to the wrapper.
             "importer": ([*batch, "sh", "-c", f"{IMPORTER} get 'docker://{name}'; exit"], ANA),
             "wrapper": ([*batch, f"--container-image={name}", "grep", "one", "/etc/release"], ANA),
-            "request": ([*batch, f"--comment=enroot:main={name}", "sh", "-c", REQUESTED], ANA),
+            "request": ([*batch, f"--comment=enroot:main={name}", "sh", "-c", once_made(REQUESTED)], ANA),
             "pull": (["enroot-lifecycle", "pull", name], ANA),
             "stage": (["enroot-lifecycle", "stage", name, "-wn1"], ANA),
             "warm": (["enroot-lifecycle", "warm", name, "--user=ana"], ROOT),

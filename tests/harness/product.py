@@ -140,6 +140,12 @@ def logged(lab, node, job, action):
     return [event for event in json.loads(log)["events"] if event["action"] == action]
 
 
+def once_made(script):
+    """The prolog waits only a second for the service. A step would wait for the rest, and so must this."""
+    marker = "/var/lib/enroot-lifecycle/users/$(id -u)/$SLURM_JOB_ID.pending"
+    return f"for _ in $(seq 300); do [ -e {marker} ] || break; sleep 0.1; done; {script}"
+
+
 def start_job(lab, script, *options, **who):
     """Submit a job that runs the script and then waits for `finish_job`."""
     waiting = "touch ready-$SLURM_JOB_ID\nuntil [ -e finish-$SLURM_JOB_ID ]; do sleep 0.1; done\n"
