@@ -1,6 +1,7 @@
 """Lists of hosts, and the folding of answers, sound or not."""
 
 import json
+import subprocess
 import sys
 import time
 
@@ -345,3 +346,17 @@ def test_one_damaged_answer_never_hides_the_others(read, sound, show):
         found = [answer(read, sound, "good"), answer(read, content, "bad")]
         assert bool(found[1].error) == (found[1].content is None)
         assert "good" in "".join(show(answers.contents(found)))
+
+
+def test_an_ssh_that_ends_before_reading_its_input_adds_nothing_to_stderr(tmp_path):
+    (tmp_path / "clush.conf").write_text("[Main]\nssh_path: /bin/false\n")
+    # In a process of its own, since pytest takes over logging.
+    script = (
+        "from enroot_lifecycle.fleet import ssh\n"
+        "write = ssh._Client._handle_write\n"
+        "ssh._Client._handle_write = lambda self, name: (self.popen.wait(), write(self, name))\n"
+        "print(ssh.run(['n1'], ['status'], 60)['n1'].status)"
+    )
+    environment = {"CLUSTERSHELL_CFGDIR": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path)}
+    ran = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ("1\n", "")

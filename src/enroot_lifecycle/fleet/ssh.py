@@ -1,5 +1,6 @@
 """The one way to reach nodes outside a job: runs one command on many, and gathers what each sends."""
 
+import logging
 import os
 import resource
 import shlex
@@ -20,6 +21,9 @@ from enroot_lifecycle.job.reply import SENT_VARIABLE, SSH
 MARK = b"\n--- enroot-lifecycle ---\n"
 MAX_BYTES_OF_A_NODE, MAX_BYTES = 64 << 20, 1 << 30
 KEPT_ERRORS = 16 << 10
+
+# It would warn on stderr of each ssh that ends before it has read its input. The capture says why it ended.
+logging.getLogger("ClusterShell").addHandler(logging.NullHandler())
 
 
 @dataclass
