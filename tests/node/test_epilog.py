@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.state import locks
+from enroot_lifecycle.state.directory import State
 from harness.site import DISABLED, run
 from lab.users import ANA, BEN, ROOT
 
@@ -329,4 +332,19 @@ def test_the_name_goes_at_once_and_the_deleting_keeps_to_its_budget(site):
     assert [name[:24] for name in site.names()] == [".enroot-lifecycle-trash."]
     assert "timed out" in site.reasons("failed")
     site.sweep()
+    assert site.leftovers() == []
+
+
+@pytest.mark.parametrize("begins", ["before the epilog", "after its wait"])
+def test_work_for_the_job_that_ends_in_time_leaves_no_record(site, begins):
+    site.prolog(1)
+    state, epilog = State(str(site.state)), site.trace("epilog", 1)
+    if begins == "before the epilog":
+        with state.lock(locks.job(1), Deadline(0), shared=True):
+            epilog.run_to("take", locks.job(1))
+        epilog.finish()
+    else:
+        epilog.run_to("take", locks.user(ANA.uid))
+        with state.lock(locks.job(1), Deadline(0), shared=True):
+            epilog.finish()
     assert site.leftovers() == []

@@ -36,14 +36,12 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
         return journal.log(inventory.uid, job.id, "kept", "the job's containers", reason)
     over = ownership.end_job(inventory, job.id, scope, node.boot, uptime_us())
     reclaim.save_ended(node, over, job.id)
-    # That work stops with the job, and holds a container until it has.
-    with suppress(TimedOut), node.state.lock(locks.job(job.id), deadline.within(2)):
-        pass
+    preparing = _outlasts_the_job(node, job, deadline.within(2))
     with node.state.lock_user(owner.account.uid, deadline):
         observer = Observer(node)
         inventory = observer.inventory(owner)
         # On a full disk the record may still say that the job is live.
-        ended = {record.run.name: record for record in over.records if record.run.job == job.id}
+        ended = {r.run.name: r.replace(preparing=preparing) for r in over.records if r.run.job == job.id}
         inventory = inventory.replace(
             records=[*({r.run.name: r for r in inventory.records} | ended).values()]
         )
@@ -58,6 +56,13 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
     reclaim.finish(observer, owner, planned, Deadline(settings.cleanup.epilog_timeout))
     end_leases(node, owner.account, job)
     disk_watch.start_if_missed(node, observer.stores)
+
+
+def _outlasts_the_job(node: Node, job: Job, deadline: Deadline) -> bool:
+    """Waits for work on the job's containers. What starts later finds the record ended, and makes nothing."""
+    with suppress(TimedOut), node.state.lock(locks.job(job.id), deadline):
+        return False
+    return True
 
 
 def _may_be_late(job: Job, runs: list[Record]) -> bool:
