@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from enroot_lifecycle.setup import manifest, releases
+from enroot_lifecycle.setup import manifest, versions
 from harness.service import Service
 from harness.site import run, snapshot
 from lab.users import ANA, BEN
@@ -152,7 +152,7 @@ def test_a_node_whose_parts_run_different_releases_says_so(site, product, tmp_pa
     (older := tmp_path / "enroot_lifecycle-0.0.1.dist-info").mkdir()
     (older / "METADATA").write_text("Name: enroot-lifecycle\nVersion: 0.0.1\n")
     hook = site.hook_path("prolog").read_text()
-    assert releases.of_hook(hook) == ours
+    assert versions.of_hook(hook) == ours
     (moved := site.root / "50-enroot-lifecycle").write_text(
         re.sub("(?m)^packages=.*", f"packages={tmp_path}", hook)
     )

@@ -66,7 +66,7 @@ def get(tmp_path, source):
             parse(image), source, Lease(holder=holder or "brief", seconds=60), job, True, refresh
         )
         content = Path(cached.path).read_text()
-        cache.release("brief")
+        cache.end_lease("brief")
         assert len(content) == 1000
         return content[0]
 
@@ -229,7 +229,7 @@ def test_layers_that_come_side_by_side_keep_the_teams_mode_and_the_umask(tmp_pat
     assert (os.umask(before), taken) == (0o077, [True] * 8)
     assert {os.stat(lock.work).st_mode & 0o777 for lock in locks} == {0o770}
     for lock in locks:
-        lock.release()
+        lock.unlock()
 
 
 def test_refresh_takes_nothing_old(get, source):

@@ -293,12 +293,12 @@ def test_a_named_overlay_with_no_link(records, fields, goes):
     assert bool(going(decide([overlay("overlay")], records, HOOK, **fields))) == goes
 
 
-def test_a_released_overlay_goes_during_its_job_unless_another_link_leads_to_it():
+def test_an_overlay_that_is_given_up_goes_during_its_job_unless_another_link_leads_to_it():
     below = overlay("overlay", STEP, run_of(7))
-    released = HOOK.replace(released=[below.target])
+    given_up = HOOK.replace(given_up=[below.target])
     assert going(decide([below], [live(7)], HOOK)) == []
-    assert going(decide([below], [live(7)], released)) == ["overlay"]
-    assert going(decide([below, link("pyxis_other", below)], [live(7)], released)) == []
+    assert going(decide([below], [live(7)], given_up)) == ["overlay"]
+    assert going(decide([below, link("pyxis_other", below)], [live(7)], given_up)) == []
 
 
 def test_cleanup_keep_holds_a_name_as_it_was_typed_and_the_overlay_behind_it():

@@ -11,7 +11,7 @@ from enroot_lifecycle.cli import common
 from enroot_lifecycle.cli.nodes import across_nodes
 from enroot_lifecycle.cli.sweep_report import forecast
 from enroot_lifecycle.config import file
-from enroot_lifecycle.setup.releases import identity
+from enroot_lifecycle.setup.versions import identity
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
 

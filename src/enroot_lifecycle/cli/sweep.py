@@ -21,7 +21,7 @@ from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.fleet.publish import publish
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.provision import flatten
-from enroot_lifecycle.setup.releases import identity
+from enroot_lifecycle.setup.versions import identity
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node, is_disabled
 

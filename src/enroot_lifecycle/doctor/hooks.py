@@ -10,7 +10,7 @@ from enroot_lifecycle.doctor.problems import finding
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.setup import placement, releases, tree
+from enroot_lifecycle.setup import placement, tree, versions
 from enroot_lifecycle.site import guard, rooted, site_hooks
 from enroot_lifecycle.site.site_hooks import HOOKS, OUR_NAME, Hook
 
@@ -87,7 +87,7 @@ def hooks_current(facts: Facts) -> Findings:
 
 def hooks_interpreter(facts: Facts) -> Findings:
     for _, path in _ours(facts):
-        python = releases.variable(rooted.read_text(facts.root, path), "python")
+        python = versions.variable(rooted.read_text(facts.root, path), "python")
         if python and not rooted.is_executable(facts.root, python[0]):
             yield finding("hook-interpreter", path, f"this node lacks {python[0]}", line=python[1])
 
@@ -96,7 +96,7 @@ def hooks_package(facts: Facts) -> Findings:
     facts.live()
     for _, path in _ours(facts):
         text = rooted.read_text(facts.root, path)
-        python, packages = releases.variable(text, "python"), releases.variable(text, "packages")
+        python, packages = versions.variable(text, "python"), versions.variable(text, "packages")
         if python and packages and rooted.is_executable(facts.root, python[0]):
             code = "import sys; sys.path += filter(None, sys.argv[1:]); import enroot_lifecycle.hooks.prolog"
             try:
@@ -105,7 +105,7 @@ def hooks_package(facts: Facts) -> Findings:
                 yield finding("hook-interpreter", path, error.message, line=python[1])
             except PermissionError:
                 raise Skipped(f"only root may run {python[0]}") from None
-            if (theirs := releases.of_hook(text)) not in (None, ours := version("enroot-lifecycle")):
+            if (theirs := versions.of_hook(text)) not in (None, ours := version("enroot-lifecycle")):
                 yield finding(
                     "hook-out-of-date", path, f"it runs {theirs}, and this is {ours}", line=python[1]
                 )

@@ -61,8 +61,8 @@ class Blobs:
         source = f"a layer of {self.reference}"
         self.cache.own.add(blob_key(digest), fill, source, lease, self.registry.deadline, self._go_on)
 
-    def release(self, digest: str, lease: Lease, drop: bool = False) -> None:
-        leases.release(entry := self.cache.own.entry(blob_key(digest)), lease)
+    def end_lease(self, digest: str, lease: Lease, drop: bool = False) -> None:
+        leases.end(entry := self.cache.own.entry(blob_key(digest)), lease)
         if drop:
             self.cache.own.evict(entry)
 
@@ -78,7 +78,7 @@ class Blobs:
             with open(self.file(digest), "rb") as file:
                 yield lambda take: sum(take(file))
         finally:
-            self.release(digest, lease)
+            self.end_lease(digest, lease)
 
     def drop_if_damaged(self, digest: str) -> bool:
         """Whether the fault lay with the cache's copy. A sound one stays, or each node would download it."""

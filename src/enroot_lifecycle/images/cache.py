@@ -130,22 +130,22 @@ class Cache:
                 self.leave_marker(LEASED, job)
                 leases.take(cache.leases_of(entry), leases.for_job(job))
 
-    def release(self, holder: str) -> None:
-        self._release(Lease(holder=holder, seconds=0))
+    def end_lease(self, holder: str) -> None:
+        self._end_everywhere(Lease(holder=holder, seconds=0))
         with suppress(PermissionError):
             clear(self.own.entry(_once_key(holder)))
 
     def end_job(self, job: int) -> None:
         """Its leases from this node go, and its pins with the last node's."""
-        self._drop_pins(self._release(leases.for_job(job)), str(job))
+        self._drop_pins(self._end_everywhere(leases.for_job(job)), str(job))
         for marker in (DENIED, LEASED):
             self.drop_marker(marker, job)
 
-    def _release(self, lease: Lease) -> set[str]:
+    def _end_everywhere(self, lease: Lease) -> set[str]:
         jobs: set[str] = set()
         for cache in filter(None, (self.own, self.site)):
             with suppress(PermissionError):
-                jobs |= cache.release(lease)
+                jobs |= cache.end_lease(lease)
         return jobs
 
     def _drop_pins(self, leasing: set[str], ended: str = "") -> None:

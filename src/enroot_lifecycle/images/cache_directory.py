@@ -96,9 +96,9 @@ class CacheDirectory:
         entries = [name for name in files.names_in(self.directory) if name.startswith(ENTRY)]
         return [self.leases_of(f"{self.directory}/{name}") for name in entries]
 
-    def release(self, lease: Lease) -> set[str]:
+    def end_lease(self, lease: Lease) -> set[str]:
         """Returns the jobs that still have a lease on any image."""
-        return {job for directory in self.lease_directories() for job in leases.release(directory, lease)}
+        return {job for directory in self.lease_directories() for job in leases.end(directory, lease)}
 
     def add(
         self,
@@ -142,7 +142,7 @@ class CacheDirectory:
                             lock.tell_waiters(error, patient)
                         raise
                 finally:
-                    lock.release()
+                    lock.unlock()
         if how == IMPORTED:
             self.trim()
         return how

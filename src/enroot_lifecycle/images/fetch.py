@@ -75,7 +75,7 @@ def leased(
         # A lease runs out by itself, too.
         with suppress(Failure):
             if not job:
-                act(lambda: cache.release(lease.holder), Deadline(2), "releasing the image")
+                act(lambda: cache.end_lease(lease.holder), Deadline(2), "ending its lease")
 
 
 def tools_of(account: Account, settings: Settings, deadline: Deadline) -> tuple[Account, Cache, Registry]:

@@ -68,7 +68,7 @@ class ImportLock:
         if news == NO_NEWS:
             return taken
         if taken:
-            self.release()
+            self.unlock()
         raise PassingFault(*news.split("\n", 1))
 
     def _take(self) -> bool:
@@ -119,7 +119,7 @@ class ImportLock:
         with suppress(OSError):
             os.utime(self._alive, (time.time(), time.time()))
 
-    def release(self) -> None:
+    def unlock(self) -> None:
         # Out of the lock first, so that no waiter takes the holder for dead and clears a successor's.
         deadline, aside = Deadline(CLEAR_SECONDS), []
         with suppress(FileNotFoundError):

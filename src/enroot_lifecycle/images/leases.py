@@ -16,11 +16,11 @@ JOB_SECONDS = 30 * 86400
 
 
 class Lease(Value):
-    """Keeps an image from being dropped, until it is released or runs out."""
+    """Keeps an image from being dropped, until it is ended or runs out."""
 
     holder: str
     seconds: float
-    job: int | None = None  # whose end on this node releases it
+    job: int | None = None  # with whose end on this node it ends
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ def take(directory: str, lease: Lease) -> None:
     os.utime(path, (end, end), follow_symlinks=False)
 
 
-def release(directory: str, lease: Lease) -> set[str]:
+def end(directory: str, lease: Lease) -> set[str]:
     """Returns the jobs that still have a lease here."""
     jobs = set()
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):

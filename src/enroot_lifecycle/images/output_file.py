@@ -103,7 +103,7 @@ def _alone(path: str, registry: Registry) -> Iterator[None]:
         yield
     finally:
         registry.on_phase = show
-        lock.release()
+        lock.unlock()
 
 
 @contextmanager

@@ -93,7 +93,7 @@ class SiteCache(CacheDirectory):
                 "check the name; to share a private image with one group, add --group",
             ) from None
         finally:
-            self.release(lease)
+            self.end_lease(lease)
         return Cached(path=self.file(key), how=how)
 
     def _make_directory(self) -> None:

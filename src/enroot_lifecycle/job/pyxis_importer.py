@@ -45,7 +45,7 @@ def _serve(action: str, uri: str = "", name: str = "", caller: str = "") -> int:
     job, began, context = leader_of(current_job()), time.monotonic(), UserContext()
     step = f"{os.uname().nodename} {job} {os.environ.get('SLURM_STEP_ID')}"
     if action not in ("get", "create"):
-        context.cache.release(step)
+        context.cache.end_lease(step)
     elif uri.startswith("dockerd://"):
         lease = context.lease(job).replace(holder=step, job=None)
         print(context.cache.get_once(uri, context.registry, lease).path)

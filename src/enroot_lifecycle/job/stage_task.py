@@ -187,7 +187,7 @@ class Task:
             here = os.environ["SLURMD_NODENAME"]
             drop = not upload.blobs.keeps_them and self.order.get("source", here) != here
             for each in upload.digests[1:]:
-                upload.blobs.release(each, self._lease(), drop)
+                upload.blobs.end_lease(each, self._lease(), drop)
             return way
 
     def unpack(self) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def with_digest(name: str) -> str:
 
 
 class Lock:
-    """Any one of the names. It is taken when made, and released at the end of its `with` block."""
+    """Any one of the names. It is taken when made, and unlocked at the end of its `with` block."""
 
     def __init__(
         self, file: str, names: Sequence[str], deadline: Deadline, what: str, shared: bool = False

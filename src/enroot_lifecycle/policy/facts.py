@@ -147,7 +147,7 @@ class Situation(Value):
     boot: str
     disabled: bool = False
     confirmed: float = 0  # when a sweep last saw a record for every live job
-    released: Collection[str] = ()  # the overlays whose containers their owner has just removed
+    given_up: Collection[str] = ()  # the overlays whose containers their owner has just removed
     unwanted: str | None = None  # the path of the container that `remove` was asked to remove
     asking_job: int | None = None  # the job that `remove` runs in
     # The rest is the sweeper's alone.

@@ -304,7 +304,7 @@ class _Planner:
         kept = Decision(item=item, remove=False, reason="its container is still there", job=job)
         if not all(link.remove for link in links):
             return kept.replace(spare=all(link.remove or link.spare for link in links))
-        if item.target in self.situation.released:
+        if item.target in self.situation.given_up:
             return kept.replace(remove=True, reason="its container has been removed")
         if item.run:
             return self._with_job(item, item.run.job, "made for")

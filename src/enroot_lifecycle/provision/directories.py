@@ -42,7 +42,7 @@ def make(key: str, paths: Paths, account: Account, deadline: Deadline) -> None:
         with Cursor() as cursor:
             for depth, name in enumerate(names[:top]):
                 cursor.make(name, 0o755)
-                _mend_parent(cursor, depth == top - 1, paths)
+                _open_parent(cursor, depth == top - 1, paths)
             if is_personal(template):
                 _make_personal(cursor, names[top], account)
                 cursor.enter("/".join(names[top + 1 :]))
@@ -66,7 +66,7 @@ class _Taken(Failure):
     pass
 
 
-def _mend_parent(cursor: Cursor, immediate: bool, paths: Paths) -> None:
+def _open_parent(cursor: Cursor, immediate: bool, paths: Paths) -> None:
     """Any enroot command makes missing parents at 0700, and one run by root locks every user out.
 
     A parent counts as ours if it directly holds the users' directories, bears enroot's name, or holds

@@ -227,7 +227,7 @@ class _Flattener:
             ours = decision.remove and decision.item.target == self.root
             return decision.replace(reason="no container needs this overlay") if ours else None
 
-        leftovers.remove(self.node, self.owner, choose, SECONDS, released={self.root})
+        leftovers.remove(self.node, self.owner, choose, SECONDS, given_up={self.root})
 
 
 def _copy(source: str, aside: str, deadline: Deadline) -> None:

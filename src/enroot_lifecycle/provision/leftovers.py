@@ -13,11 +13,11 @@ from enroot_lifecycle.store.collector import TIDY_SECONDS
 Choose = Callable[[Decision], Decision | None]
 
 
-def remove(node: Node, owner: Owner, choose: Choose, seconds: float, released: Collection[str] = ()) -> None:
-    """The plan keeps an overlay that a process or a link still holds, even one that is `released`."""
+def remove(node: Node, owner: Owner, choose: Choose, seconds: float, given_up: Collection[str] = ()) -> None:
+    """The plan keeps an overlay that a process or a link still holds, even one that is `given_up`."""
     deadline = Deadline(seconds)
     with node.state.lock_user(owner.account.uid, deadline):
-        observer, situation = Observer(node), node.situation().replace(released=released)
+        observer, situation = Observer(node), node.situation().replace(given_up=given_up)
         inventory = observer.inventory(owner)
         planned = reclaim.move_to_trash(observer, owner, inventory, situation, deadline, choose)
     reclaim.finish(observer, owner, planned, deadline)

@@ -28,7 +28,7 @@ from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.provision.wire import pack
-from enroot_lifecycle.service import release, watcher
+from enroot_lifecycle.service import teardown, watcher
 from enroot_lifecycle.service.worker import Worker
 from enroot_lifecycle.service.workers import Task, Workers
 from enroot_lifecycle.stack.binds import Binds
@@ -131,7 +131,7 @@ class Server:
             if self.watcher.inotify.fd in ready:
                 self.watcher.on_change()
         self._start_remounts()
-        self._start_releases()
+        self._start_teardowns()
         if self.listener.fileno() in ready:
             self._scan_if_due()
             with suppress(BlockingIOError):
@@ -223,19 +223,19 @@ class Server:
         # The next prolog or sweep tries again.
         with suppress(OSError, Failure):
             remount_named(node, uid, Deadline(RESCAN_SECONDS))
-            release.release_nameless(node, uid)
+            teardown.tear_down_nameless(node, uid)
         node.journal.save_counts()
 
-    def _start_releases(self) -> None:
-        """Each overlay is released once, so the limits on making them bound this work too."""
-        while self.watcher.to_release:
-            uid, path = self.watcher.to_release.pop()
-            self._start(uid, partial(self._release, uid, path), "removal")
+    def _start_teardowns(self) -> None:
+        """Each overlay is torn down once, so the limits on making them bound this work too."""
+        while self.watcher.to_tear_down:
+            uid, path = self.watcher.to_tear_down.pop()
+            self._start(uid, partial(self._tear_down, uid, path), "removal")
 
-    def _release(self, uid: int, path: str) -> None:
+    def _tear_down(self, uid: int, path: str) -> None:
         node = Node(self.settings, Journal("service"))
         try:
-            release.after_marker(node, uid, path)
+            teardown.after_marker(node, uid, path)
         except (OSError, Failure) as error:
             node.journal.fail(uid, None, "failed", path, error)
         node.journal.save_counts()

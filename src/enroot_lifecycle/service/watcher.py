@@ -30,14 +30,14 @@ class Watcher:
     def __init__(self) -> None:
         self.inotify = Inotify()
         self.to_remount: set[int] = set()  # users
-        self.to_release: list[tuple[int, str]] = []
-        self._released: set[str] = set()
+        self.to_tear_down: list[tuple[int, str]] = []
+        self._torn_down: set[str] = set()
         self._watched: dict[int, str] = {}
         self._stores: list[Store] = []
 
     def look_at_all(self, stores: list[Store]) -> None:
         self._watched, self._stores = {}, stores
-        self._released = set(filter(os.path.isdir, self._released))
+        self._torn_down = set(filter(os.path.isdir, self._torn_down))
         for store in stores:
             self._look(store.path, again=True)
 
@@ -75,11 +75,11 @@ class Watcher:
                 self._watched[self.inotify.watch(cursor.fd)] = path
                 if _has_only_whiteouts(cursor):
                     self.to_remount.add(uid)
-            elif record.get("owner") == STEP and path not in self._released:
+            elif record.get("owner") == STEP and path not in self._torn_down:
                 self._watched[self.inotify.watch(cursor.fd)] = path
                 if os.access(name + REMOVED, os.F_OK, dir_fd=cursor.fd, follow_symlinks=False):
-                    self._released.add(path)
-                    self.to_release.append((uid, path))
+                    self._torn_down.add(path)
+                    self.to_tear_down.append((uid, path))
 
 
 def _has_only_whiteouts(directory: Cursor) -> bool:

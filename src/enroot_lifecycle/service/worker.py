@@ -29,8 +29,8 @@ from enroot_lifecycle.policy.plan import is_kept_by_name
 from enroot_lifecycle.provision import driver, leftovers, precreate
 from enroot_lifecycle.provision.client import FOUND, MADE, MOUNT, SEND, SEND_BLOB, TAKEN
 from enroot_lifecycle.provision.wire import Channel, Garbled
-from enroot_lifecycle.service.release import release, release_nameless
 from enroot_lifecycle.service.requests import Request, parse
+from enroot_lifecycle.service.teardown import tear_down, tear_down_nameless
 from enroot_lifecycle.stack import pyxis, requests, slurmd
 from enroot_lifecycle.state import locks, outcomes, records
 from enroot_lifecycle.state.events import Journal
@@ -257,13 +257,13 @@ class Worker:
         """The caller has removed the link, and need not wait for the rest."""
         record = self._records(self.caller.uid, request.job)[0]
         self._finish()
-        release(self.node, self.caller, record, request.name, request.target)
+        tear_down(self.node, self.caller, record, request.name, request.target)
 
     def _remount(self, request: Request) -> None:
         """It needs no job. `container` is a name that the caller has removed, or else empty."""
         failures = remount.remount_named(self.node, self.caller.uid, Deadline(owner_commands.SECONDS))
         self._finish(*(word for name, why in failures.items() for word in (name, why.message, why.hint)))
-        release_nameless(self.node, self.caller.uid, request.job, request.container)
+        tear_down_nameless(self.node, self.caller.uid, request.job, request.container)
 
     def _discard(self, request: Request) -> None:
         """For `enroot-lifecycle remove`, which needs no job. The caller need not wait for the deleting."""

@@ -74,7 +74,7 @@ class Workers:
     def look_after(self) -> list[Task]:
         """Send the signs of life, and end what is past its deadline. Returns what was ended."""
         for task in self.waiting:
-            _send_sign(task)
+            _send_heartbeat(task)
         ended = []
         for pid, task in self.running.items():
             if not task.deadline.left():
@@ -84,7 +84,7 @@ class Workers:
                 task.deadline = Deadline(float("inf"))
                 ended.append(task)
             elif task.connection and _gets_on(pid, task):
-                _send_sign(task)
+                _send_heartbeat(task)
         return ended
 
 
@@ -108,7 +108,7 @@ def _gets_on(pid: int, task: Task) -> bool:
     return not stopped and time.monotonic() - task.moved < STALL_SECONDS
 
 
-def _send_sign(task: Task) -> None:
+def _send_heartbeat(task: Task) -> None:
     if not task.connection:
         return
     # A suspended job reads nothing, and the worker's answer must still fit.

@@ -26,10 +26,10 @@ def after_marker(node: Node, uid: int, path: str) -> None:
     for record in records.live(node.state, uid, node.boot):
         if record.run.job == facts.get("job"):
             target = f"{root_of(path)}/{facts['place']}"
-            release(node, Account(uid=uid, gid=facts["gid"]), record, facts["name"], target)
+            tear_down(node, Account(uid=uid, gid=facts["gid"]), record, facts["name"], target)
 
 
-def release(node: Node, account: Account, record: Record, name: str, target: str) -> None:
+def tear_down(node: Node, account: Account, record: Record, name: str, target: str) -> None:
     began = time.monotonic()
     overlay = overlay_behind(Observer(node).stores, record.uid, target)
     if not (overlay and os.path.isdir(overlay.path)):
@@ -38,12 +38,12 @@ def release(node: Node, account: Account, record: Record, name: str, target: str
     seconds = time.monotonic() - began
     node.journal.log(record.uid, record.run.job, "removed", name, reason, seconds, kind="container")
     # Another name may still lead to a named container's.
-    released = [overlay.target] if overlay.target and overlay.run else []
+    given_up = [overlay.target] if overlay.target and overlay.run else []
     owner = Owner(account=account, data=[record.data] if record.data else [])
-    _take_down(node, owner, record.run.job, [overlay], released)
+    _take_down(node, owner, record.run.job, [overlay], given_up)
 
 
-def release_nameless(node: Node, uid: int, job: int = 0, removed: str = "") -> None:
+def tear_down_nameless(node: Node, uid: int, job: int = 0, removed: str = "") -> None:
     """Of named containers. `removed` is a name that the user says they have removed, in that job."""
     owner = Owner(account=Account(uid=uid, gid=NOGROUP), data=[])
     inventory = Observer(node).inventory(owner)
@@ -56,7 +56,7 @@ def release_nameless(node: Node, uid: int, job: int = 0, removed: str = "") -> N
     _take_down(node, owner, theirs, overlays, [])
 
 
-def _take_down(node: Node, owner: Owner, job: int | None, overlays: list[Item], released: list[str]) -> None:
+def _take_down(node: Node, owner: Owner, job: int | None, overlays: list[Item], given_up: list[str]) -> None:
     paths = {overlay.path for overlay in overlays}
 
     def of_these(decision: Decision) -> Decision | None:
@@ -66,4 +66,4 @@ def _take_down(node: Node, owner: Owner, job: int | None, overlays: list[Item], 
         time.sleep(pause)
         if not any(map(os.path.isdir, paths)):
             return
-        leftovers.remove(node, owner, of_these, REMOVAL_SECONDS, released)
+        leftovers.remove(node, owner, of_these, REMOVAL_SECONDS, given_up)
