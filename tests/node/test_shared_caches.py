@@ -12,6 +12,8 @@ from enroot_lifecycle.images.cache import Cache
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.state import locks
+from enroot_lifecycle.state.directory import State
 from harness.service import until
 from lab.users import ANA, BEN, CY, ROOT
 
@@ -45,8 +47,8 @@ def test_a_teams_cache_may_be_a_link_of_roots_or_a_members_alone(site, maker):
     assert os.listdir(real) == ["v1"] * (maker != CY)
 
 
-@pytest.mark.parametrize("kind", ["site", "own"])
-def test_a_job_that_names_a_cached_file_by_its_path_has_a_lease_until_its_end(site, image, kind):
+@pytest.mark.parametrize(("kind", "ender"), [("site", "epilog"), ("own", "epilog"), ("own", "sweep")])
+def test_a_job_that_names_a_cached_file_by_its_path_has_a_lease_until_its_end(site, image, kind, ender):
     entry = site.images / "ana/v1/image.x"
     (held := entry / "leases" if kind == "site" else entry).mkdir(parents=True)
     if kind == "site":
@@ -55,7 +57,11 @@ def test_a_job_that_names_a_cached_file_by_its_path_has_a_lease_until_its_end(si
     else:
         os.chown(held, ANA.uid, ANA.gid)
         site.configure(images={"cache": site.images / "$USER"}, precreate={"trusted_owners": ["*"]})
-    site.prolog(1, comment=f"enroot:main={shutil.move(image, entry / 'image.sqsh')}")
+    site.prolog(job := 900_001, comment=f"enroot:main={shutil.move(image, entry / 'image.sqsh')}")
     until(lambda: leases.any_runs(str(held)), "the lease")
-    site.epilog(1)
+    if ender == "epilog":
+        site.epilog(job)
+    else:
+        until(lambda: not State(str(site.state)).is_locked(locks.job(job)), "the lease's taker to end")
+        site.sweep()
     assert (list(held.glob("lease.*")), site.events("failed"), site.leftovers()) == ([], [], [])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from enroot_lifecycle.cleanup import act, caches, keep_requests, reclaim, remount, savings
+from enroot_lifecycle.cleanup.leases import LEASE_SECONDS, end_leases
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, node_name, note_key
 from enroot_lifecycle.cleanup.status import Entry, measured
@@ -222,6 +223,11 @@ class _Sweep:
                 )
         for store in [] if is_disabled() else self.planner.observer.stores:
             Collector(node, store).evict([d for d in going.values() if d.item.kind == "image"], self.deadline)
+        # Last, since a cache may lie on a file system that hangs.
+        for record in (each for plan in planned.plans.values() for each in (*plan.dead, *plan.spent)):
+            if record.gid is not None and self.deadline.left() > LEASE_SECONDS:
+                account = self.planner.owners[record.uid].account.replace(gid=record.gid)
+                end_leases(node, account, record.run.job, record.leader)
         trash = [d for d in going.values() if d.item.kind == "trash" and not os.path.lexists(d.item.path)]
         report.removed = [*node.removed, *trash, *map(self._about, node.dropped)]
         report.failed = node.failures

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from enroot_lifecycle.cleanup import disk_watch, reclaim
+from enroot_lifecycle.cleanup.leases import end_leases
 from enroot_lifecycle.cleanup.observe import Observer, Owner
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home
 from enroot_lifecycle.errors import TimedOut
-from enroot_lifecycle.hooks.leases import end_leases
 from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.clock import Deadline, uptime_us
@@ -54,7 +54,7 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
                 inventory.uid, job.id, "kept", decision.item.name, decision.reason, kind=decision.item.kind
             )
     reclaim.finish(observer, owner, planned, Deadline(settings.cleanup.epilog_timeout))
-    end_leases(node, owner.account, job)
+    end_leases(node, owner.account, job.id, job.leader)
     disk_watch.start_if_missed(node, observer.stores)
 
 

@@ -10,17 +10,16 @@ from enroot_lifecycle.images.cache_layout import LEASED
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
-from enroot_lifecycle.stack.job import Job
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
 
-SECONDS = 5
+LEASE_SECONDS = 5
 
 
-def end_leases(node: Node, account: Account, job: Job) -> None:
+def end_leases(node: Node, account: Account, job: int, leader: int | None) -> None:
     """Call it once the job's record has ended. A job that left no marker costs no look at any cache."""
     # All components of a heterogeneous job lease in the leader's name.
-    holder, runtime = job.leader or job.id, node.settings.paths.runtime
+    holder, runtime = leader or job, node.settings.paths.runtime
     if in_home(runtime):
         return
     try:
@@ -37,6 +36,6 @@ def end_leases(node: Node, account: Account, job: Job) -> None:
 
     try:
         cache = cache_of(node.settings, account)
-        as_user(account, lambda: cache.end_job(holder), Deadline(SECONDS), "releasing them")
+        as_user(account, lambda: cache.end_job(holder), Deadline(LEASE_SECONDS), "ending them")
     except (OSError, Failure) as error:
-        node.journal.fail(account.uid, job.id, "failed", "the leases on its images", error)
+        node.journal.fail(account.uid, job, "failed", "the leases on its images", error)
