@@ -16,6 +16,10 @@ class Failure(Exception):
         self.message = message
         self.hint = hint
 
+    @property
+    def with_hint(self) -> str:
+        return f"{self.message}; {self.hint}" if self.hint else self.message
+
     def pack(self) -> list[str]:
         """For another process, in which `unpack` gives it the same type."""
         return [
@@ -39,10 +43,15 @@ class TimedOut(Failure):
     """A deadline passed."""
 
 
+def systems_reason(error: OSError) -> str:
+    """Without the path, for a message that names another."""
+    return (error.strerror or str(error)).lower()
+
+
 def explain(error: BaseException) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, OSError) and error.strerror:
         where = f"{error.filename}: " if isinstance(error.filename, str) else ""
-        return Failure(where + error.strerror.lower())
+        return Failure(where + systems_reason(error))
     return Failure(f"internal error: {error!r}", "this is a bug in enroot-lifecycle; please report it")

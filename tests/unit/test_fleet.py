@@ -16,9 +16,10 @@ from enroot_lifecycle.fleet import answers, clush, doctor, hosts, log, ssh, stat
 from enroot_lifecycle.state import events
 from harness.site import run
 
-DISK = {"mount": "/raid", "used_bytes": 1, "free_bytes": 9, "used_inodes": 0, "free_inodes": 0}
+DISK = {"mount": "/raid", "used_bytes": 1, "free_bytes": 9, "used_inodes": 0, "free_inodes": 0, "full": False}
 IMAGE = {"kind": "image", "name": "image.1", "source": "/a.sqsh", "bytes": 5, "goes": False}
 STATUS = {
+    "versions": {},
     "items": [IMAGE],
     "filesystems": [DISK],
     "ram_bytes": 0,
@@ -40,6 +41,7 @@ FINDING = {
     "fix": "f",
 }
 DOCTOR = {
+    "faster": None,
     "status": "WARNING",
     "findings": [FINDING],
     "skipped": [],

@@ -37,7 +37,7 @@ def date(moment: float) -> str:
 
 
 def size(item: Json) -> str:
-    if (layers := item.get("layers")) and layers["shared_bytes"]:
+    if (layers := item["layers"]) and layers["shared_bytes"]:
         return f"{text.size(layers['own_bytes'])} + {text.size(layers['shared_bytes'])} shared"
     return "-" if item["bytes"] is None else text.size(item["bytes"])
 
@@ -50,12 +50,12 @@ def goes(item: Json) -> tuple[float, str]:
         return item["due"], date(item["due"])
     if item["waits_for"]:
         return -1, f"after job {max(item['waits_for'])}"
-    return (-2, "held back") if item.get("held_back") else (float("inf"), "-")
+    return (-2, "held back") if item["held_back"] else (float("inf"), "-")
 
 
 def version(found: Json) -> str:
     """The command's, and that of each part of the node that runs another."""
-    parts = found.get("versions", {}).items()
+    parts = found["versions"].items()
     others = [f"{part} {theirs}" for part, theirs in parts if theirs not in (None, found["version"])]
     return f"{found['version']} ({', '.join(others)})" if others else str(found["version"])
 

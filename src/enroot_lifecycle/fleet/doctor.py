@@ -29,7 +29,7 @@ def read(found: Json) -> Report:
     report = Report(
         list(map(finding, found["findings"])), checks("skipped"), checks("errors"), smoke=found["smoke"]
     )
-    if faster := found.get("faster"):
+    if faster := found["faster"]:
         report.faster = str(faster)
     if made := found["containers"]:
         report.containers = Strategy(**{field.name: made[field.name] for field in fields(Strategy)})

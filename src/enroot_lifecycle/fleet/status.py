@@ -57,7 +57,7 @@ def read(found: Json) -> NodeStatus:
     )
     if enforce := found["enforce"]:
         totals.update(observing=1, would_go=_size(enforce["count"]), would_free=_size(enforce["bytes"]))
-    full = max((disk for disk in found["filesystems"] if disk.get("full")), key=_fullness, default=None)
+    full = max((disk for disk in found["filesystems"] if disk["full"]), key=_fullness, default=None)
     # Whatever cannot be printed fails now, while it is still one node's fault.
     list(words.full_disk(full) if full else ())
     return NodeStatus(

@@ -77,13 +77,13 @@ def write(path: str, data: bytes, mode: int = 0o600, reader: int | None = None) 
 
 
 def is_being_written(name: str) -> bool:
-    """For a temporary file of `write`. One whose name holds no pid may be an older release's."""
-    pid, dot, _ = name.removeprefix(TEMPORARY).partition(".")
+    """For a temporary file of `write`."""
+    pid = name.removeprefix(TEMPORARY).partition(".")[0]
     try:
         # A killed writer keeps its pid until it is reaped, but not its program.
         os.readlink(f"/proc/{pid}/exe")
     except OSError as error:
-        return not dot or not isinstance(error, FileNotFoundError)
+        return not isinstance(error, FileNotFoundError)
     return True
 
 

@@ -7,11 +7,11 @@ import stat
 
 from enroot_lifecycle.config.settings import Paths, Settings
 from enroot_lifecycle.config.template import SYSTEM_DIRECTORIES, in_home, is_personal
-from enroot_lifecycle.errors import Failure
-from enroot_lifecycle.light import suppress
+from enroot_lifecycle.errors import Failure, systems_reason
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import Cursor, is_ours, is_sealed
+from enroot_lifecycle.store import legacy
 
 PYXIS = "Pyxis"
 
@@ -116,11 +116,7 @@ def _make_in_the_open(cursor: Cursor, name: str, mode: int, group: int | None) -
     """A user could swap the new directory before a chown, so it is born with its group."""
     ours = os.getegid()
     if group and os.geteuid() == 0:
-        # An earlier release left it with root's group, so nobody could write to it.
-        with suppress(OSError):
-            status = os.lstat(name, dir_fd=cursor.fd)
-            if (status.st_uid, status.st_gid, status.st_mode & 0o1777) == (0, 0, 0o1770):
-                os.rmdir(name, dir_fd=cursor.fd)
+        legacy.drop_if_roots(cursor.fd, name)
         os.setegid(group)
     try:
         cursor.make(name, mode)
@@ -139,7 +135,7 @@ def _make_unprivileged(names: list[str], top: int) -> None:
         except OSError as error:
             if not os.path.isdir(path):
                 raise Failure(
-                    f"{path}: {os.strerror(error.errno or 0).lower()} for uid {os.getuid()}",
+                    f"{path}: {systems_reason(error)} for uid {os.getuid()}",
                     "the directory above it must be root's, or open to all users",
                 ) from None
     if not os.path.isdir(path):

@@ -1,4 +1,4 @@
-"""All that is known of earlier stores. Every other format is still in its first version.
+"""All that root knows of what earlier releases left. Only the store's format has had another version.
 
 Release 0.1 had STORE/v1/UID/image.KEY, with that user's own files, and overlay.RUN.KEY.RANDOM beside it. Its
 entries are converted once. Up to release 0.2, an overlay was mounted at `root` in its own directory, and an
@@ -104,3 +104,14 @@ def convert_entry(node: Node, store: Store, uid: int, key: str, deadline: Deadli
         entries.note_use(store, uid, entry, meta.get("source", ""), used)
         # Its meta.json reads the same in both versions, and keeps its format, so no kill can leave a mixture.
         os.rename(old, store.entry(key))
+
+
+# enroot's directories
+
+
+def drop_if_roots(parent: int, name: str) -> None:
+    """Up to release 0.2, a group's directory below an open one was made with root's group."""
+    with suppress(OSError):
+        status = os.lstat(name, dir_fd=parent)
+        if (status.st_uid, status.st_gid, status.st_mode & 0o1777) == (0, 0, 0o1770):
+            os.rmdir(name, dir_fd=parent)

@@ -20,7 +20,7 @@ from enroot_lifecycle.state.directory import COPIES, State
 from enroot_lifecycle.store import cover, legacy
 from enroot_lifecycle.store.layout import LAYOUT, OVERLAY, bind_of, known_places, root_of
 
-VERSIONS = ("v1", LAYOUT)
+VERSIONS = (*legacy.LAYOUTS, LAYOUT)
 
 
 def find(paths: Paths, state: State) -> Iterator[Cursor]:
@@ -57,7 +57,9 @@ def _empty(store: int, deadline: Deadline) -> bool:
         return False
     # Not by the mount table, whose paths a user can change.
     overlays = glob(f"v?/*/{OVERLAY}*")
-    if any(os.path.ismount(root_of(path)) or os.path.ismount(f"{path}/root") for path in overlays):
+    if any(
+        os.path.ismount(each) for path in overlays for each in (root_of(path), *legacy.mount_points(path))
+    ):
         return False
     cover.take_off(store)
     os.chdir(store)
