@@ -63,7 +63,7 @@ def sending(
     try:
         return use()
     except client.Lacks as lacks:
-        lacking = str(lacks)
+        lacking = lacks
     # A warm step has no need of these.
     from enroot_lifecycle.images.blobs import Blobs
     from enroot_lifecycle.provision.upload import ROUNDS, Upload
@@ -76,10 +76,10 @@ def sending(
     upload = Upload(layer_list.at(path), blobs, job, tell)
     for _ in range(ROUNDS):
         with fetch.naming(image):
-            upload.send(lacking)
+            upload.send(lacking.kind, lacking.places)
         on_sent(upload.summary())
         try:
             return use()
         except client.Lacks as lacks:
-            lacking = str(lacks)
+            lacking = lacks
     raise client.Unserved("its layers were evicted as fast as they came")

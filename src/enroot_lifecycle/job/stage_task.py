@@ -22,7 +22,7 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.space import space_at
 from enroot_lifecycle.policy.facts import EXTRACT
 from enroot_lifecycle.provision import client
-from enroot_lifecycle.provision.upload import Upload, places_in
+from enroot_lifecycle.provision.upload import Upload
 from enroot_lifecycle.stack import reference
 from enroot_lifecycle.state.node import keeps_no_idle_entry
 from enroot_lifecycle.text import digest, size
@@ -119,7 +119,7 @@ class Task:
                 if is_list(path):
                     client.preload(self.order["job"], file.fileno())
             except client.Lacks as lacks:
-                return {"places": [place for place in places_in(str(lacks)) if place]}
+                return {"places": [place for place in lacks.places if place]}
         return {"places": []}
 
     def download(self) -> dict[str, Any]:

@@ -18,7 +18,11 @@ class Unserved(Exception):
 
 
 class Lacks(Unserved):
-    """It needs layers first. The argument says which, for `upload.Upload.send`."""
+    """It needs layers first. This is how the service's `Lacking` reaches a caller."""
+
+    def __init__(self, kind: str, *places: str) -> None:
+        super().__init__("the store lacks some of its layers")
+        self.kind, self.places = kind, list(map(int, places))
 
 
 class Call:
@@ -57,7 +61,7 @@ class Call:
         except (OSError, Garbled):
             raise Unserved("the service stopped before it had answered") from None
         if kind in ("no", "lacks"):
-            raise (Unserved if kind == "no" else Lacks)(" ".join(fields))
+            raise (Unserved if kind == "no" else Lacks)(*fields)
         return None if kind == WORKING else fields
 
     def answer(self) -> list[str]:

@@ -75,12 +75,12 @@ class Pull:
                         f"{file.shown}: its layers are not in the store, and the prolog may not import",
                         "run `pull` first",
                     ) from None
-                self.how = self._send(file, lacking.hint)
+                self.how = self._send(file, lacking)
                 if self.warning:
                     self.how += f"; warning: {self.warning}"
         return make()
 
-    def _send(self, layers: LayerList, lacking: str) -> str:
+    def _send(self, layers: LayerList, lacking: Lacking) -> str:
         node, job, deadline = self.node, self.record.run.job, self.deadline
         account, cache, registry = fetch.tools_of(self.account, node.settings, deadline)
 
@@ -89,7 +89,7 @@ class Pull:
             upload = Upload(layers, blobs, job, children.report)
             try:
                 with fetch.naming(self.image):
-                    upload.send(lacking)
+                    upload.send(lacking.kind, lacking.places)
             except client.Unserved as why:
                 raise Failure(str(why)) from None
             return upload.summary()

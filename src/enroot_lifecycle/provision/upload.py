@@ -38,11 +38,6 @@ class _CalledOff(Exception):
     """Another layer has failed."""
 
 
-def places_in(lacking: str) -> list[int]:
-    """`lacking` is the service's word on which layers it needs."""
-    return list(map(int, lacking.split()[1:]))
-
-
 class Upload:
     def __init__(self, layers: LayerList, blobs: Blobs, job: int, tell: Callable[[str], None]) -> None:
         """`tell` is given the progress, once the wait is long."""
@@ -61,8 +56,8 @@ class Upload:
             fetched += f" and read {text.size(cached)} from the cache"
         return f"{fetched} for {sent} layer(s), and reused {count - sent} of {count}"
 
-    def send(self, lacking: str) -> None:
-        self._for_each(places_in(lacking), partial(self._send_one, lacking.split()[0]))
+    def send(self, kind: str, places: Iterable[int]) -> None:
+        self._for_each(places, partial(self._send_one, kind))
 
     def download(self, places: Iterable[int], lease: Lease) -> None:
         """Only into the cache."""

@@ -81,7 +81,7 @@ class Worker:
             self.node = Node(load(), self.journal)
             getattr(self, f"_{request.action}")(request)
         except Lacking as lacking:
-            self._reply("lacks", lacking.hint)
+            self._reply("lacks", lacking.kind, *lacking.places)
         except Exception as error:
             failure = Failure(str(error)) if isinstance(error, Garbled) else explain(error)
             self._reply("no", failure.message)

@@ -36,12 +36,11 @@ ImageSource = ImageFile | LayerList
 
 
 class Lacking(Failure):
-    """Layers that the user must send first. The hint, which crosses a fork, says which."""
+    """Layers that the user must send first, by their places in the list. `kind` is that of their entries."""
 
-    @classmethod
-    def these(cls, places: Sequence[int], own: bool) -> Lacking:
-        which = " ".join(["own" if own else "shared", *map(str, places)])
-        return cls("the store lacks some of its layers", which)
+    def __init__(self, kind: str, places: Sequence[int]) -> None:
+        super().__init__("the store lacks some of its layers")
+        self.kind, self.places = kind, places
 
 
 class Entry(Value):

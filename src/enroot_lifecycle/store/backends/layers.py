@@ -57,7 +57,7 @@ class Layers(Backend[LayerList]):
         for entry in had.values():
             # So that they do not go with an earlier image while the others come.
             entries.note_use(store, uid, entry, entries.layer_of(self.file.shown))
-        raise Lacking.these([place_of(each) for each in found if each not in had], own=bool(owner))
+        raise Lacking("own" if owner else "shared", [place_of(each) for each in found if each not in had])
 
     def _owner(self) -> Account | None:
         try:
