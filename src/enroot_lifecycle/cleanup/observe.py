@@ -11,11 +11,11 @@ from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.images import cache_layout
 from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux import files
-from enroot_lifecycle.linux.account import Account
+from enroot_lifecycle.linux.account import NOGROUP, Account
 from enroot_lifecycle.linux.files import STAGING, TRASH
 from enroot_lifecycle.linux.mounts import IN_RAM, MountTable
 from enroot_lifecycle.linux.paths import NO_FOLLOW, Cursor, NotLocal, open_directory
-from enroot_lifecycle.policy.facts import NAME, Inventory, Item, Tie
+from enroot_lifecycle.policy.facts import NAME, Inventory, Item, Record, Tie
 from enroot_lifecycle.policy.plan import UNPACKING
 from enroot_lifecycle.stack import pyxis
 from enroot_lifecycle.state import events, fallbacks, locks, records
@@ -39,6 +39,11 @@ class Owner(Value):
     account: Account
     data: Sequence[str]
     others: Sequence[tuple[str, str]] = ()  # more directories, each with its role
+
+    @classmethod
+    def of(cls, record: Record) -> Owner:
+        account = Account(uid=record.uid, gid=NOGROUP if record.gid is None else record.gid)
+        return cls(account=account, data=[record.data] if record.data else [])
 
 
 def _kind(name: str, role: str) -> str | None:

@@ -23,7 +23,7 @@ user_option = click.option("--user", metavar="USER", help="For root: the contain
 
 
 def _owner(command: str, user: str | None) -> Account:
-    account = current_account() if user is None else look_up(int(user) if is_number(user) else user)
+    account = current_account() if user is None else look_up(user)
     if not account:
         raise BadInput(f"there is no user {user}", "for a deleted account, run `sweep --uid N`")
     common.require_root(f"{command} another user's container", allowed=account.uid == os.geteuid())

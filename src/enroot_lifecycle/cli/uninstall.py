@@ -72,7 +72,7 @@ def _take_away(root: Path, settings: Settings, name: str | None, had_data: bool,
     ask, waiting = squeue_for(node, name), False
     for path, failure in flatten.flatten_all(node, ask, dry_run):
         if failure:
-            say(f"remains an overlay: {path}: {'; '.join(filter(None, [failure.message, failure.hint]))}")
+            say(f"remains an overlay: {path}: {failure.with_hint}")
         else:
             say(f"{'would make' if dry_run else 'made'} {path} a plain directory")
         changed, waiting = True, waiting or bool(failure)

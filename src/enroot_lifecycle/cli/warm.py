@@ -10,11 +10,11 @@ from enroot_lifecycle.provision import warm as warming
 from enroot_lifecycle.stack.reference import absolute
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
-from enroot_lifecycle.text import is_number, printable
+from enroot_lifecycle.text import printable
 
 
 def _account(user: str) -> Account:
-    if account := look_up(int(user) if is_number(user) else user):
+    if account := look_up(user):
         return account
     raise BadInput(f"cannot look up the user {user!r}", "give a name or uid that `id` knows on this node")
 

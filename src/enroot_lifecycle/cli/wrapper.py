@@ -13,7 +13,6 @@ from enroot_lifecycle.cli import common, in_job
 from enroot_lifecycle.config.settings import CLUSTER_FILE
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images.cache_layout import DENIED
-from enroot_lifecycle.images.extract import extract
 from enroot_lifecycle.images.file import ImageFile, opened
 from enroot_lifecycle.images.room import DISK_FULL
 from enroot_lifecycle.job import containers, wrapper
@@ -66,9 +65,8 @@ def _leave_to_enroot(enroot: str, image: ImageFile, path: str, data: str, name: 
             _fail(max(ran.returncode, 1), ran.stderr)
         os.rename(f"{above}/{own}", tree)
 
-    os.chdir(data)
     try:
-        return extract(image, name, 1, Deadline(PATIENCE_SECONDS), unpack=unpack)
+        return containers.unpack(image, data, name, Deadline(PATIENCE_SECONDS), unpacker=unpack)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

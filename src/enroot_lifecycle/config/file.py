@@ -14,7 +14,7 @@ from enroot_lifecycle.config import values
 from enroot_lifecycle.config.resources import shipped
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import fixed_part, in_home, is_within
-from enroot_lifecycle.errors import BadInput
+from enroot_lifecycle.errors import BadInput, systems_reason
 from enroot_lifecycle.stack.requests import check_label
 
 if sys.version_info >= (3, 11):
@@ -219,7 +219,7 @@ def load(file_or_profile: str) -> Cluster:
         return Cluster(parse(text), text)
     except OSError as error:
         hint = f"--cluster takes a readable file, or one of the profiles: {', '.join(profiles())}"
-        raise BadInput(f"{file_or_profile}: {os.strerror(error.errno or 0).lower()}", hint) from None
+        raise BadInput(f"{file_or_profile}: {systems_reason(error)}", hint) from None
     except BadInput as error:
         raise BadInput(f"{file_or_profile}: {error.message}", error.hint) from None
 

@@ -90,10 +90,7 @@ def _checking(report: Report, name: str) -> Iterator[None]:
     except Skipped as why:
         report.skipped.append({"check": name, "reason": str(why)})
     except Exception as error:
-        failure = explain(error)
-        report.errors.append(
-            {"check": name, "reason": "; ".join(filter(None, [failure.message, failure.hint]))}
-        )
+        report.errors.append({"check": name, "reason": explain(error).with_hint})
 
 
 def examine(root: Path, cluster: str | None, seconds: float) -> Report:

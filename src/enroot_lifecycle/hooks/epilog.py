@@ -9,7 +9,7 @@ from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import in_home
 from enroot_lifecycle.errors import TimedOut
 from enroot_lifecycle.light import suppress
-from enroot_lifecycle.linux.account import NOGROUP, Account
+from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.clock import Deadline, uptime_us
 from enroot_lifecycle.policy import ownership
 from enroot_lifecycle.policy.facts import Record
@@ -84,8 +84,7 @@ def _owner(node: Node, job: Job) -> Owner:
     for uid in sorted(node.state.users()) if job.uid == 0 else []:
         for record in records.read(node.state, uid):
             if record.run.job == job.id and record.live:
-                gid = NOGROUP if record.gid is None else record.gid
-                return Owner(account=Account(uid=uid, gid=gid), data=[record.data] if record.data else [])
+                return Owner.of(record)
     account = Account(uid=job.uid, gid=job.gid, name=job.user)
     template = node.settings.paths.data
     return Owner(account=account, data=[] if in_home(template) else [account.expand(template)])

@@ -15,6 +15,8 @@ from enroot_lifecycle.linux.files import STAGING
 from enroot_lifecycle.state.records import ENSURED
 from enroot_lifecycle.text import digest
 
+Unpacker = Callable[[ImageFile, str, int, Deadline, AskForRoom | None], None]
+
 
 def staging_name(uid: int, name: str) -> str:
     # A directory's flock holds on one node only, so nodes that share a data path each have their own.
@@ -28,7 +30,7 @@ def extract(
     deadline: Deadline,
     mark: str | None = None,
     ask_for_room: AskForRoom | None = None,
-    unpack: Callable[[ImageFile, str, int, Deadline, AskForRoom | None], None] = squashfs.unpack,
+    unpack: Unpacker = squashfs.unpack,
 ) -> bool:
     """Make the container in the current directory. False if another caller made it first.
 

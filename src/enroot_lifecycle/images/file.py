@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.errors import Failure, systems_reason
 from enroot_lifecycle.linux.descriptors import reference_of
 from enroot_lifecycle.value import Value
 
@@ -64,7 +64,7 @@ def opened(path: str) -> Iterator[ImageFile]:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         raise Failure(
-            f"{path}: {os.strerror(error.errno or 0).lower()} for uid {os.getuid()}",
+            f"{path}: {systems_reason(error)} for uid {os.getuid()}",
             "the job's owner must be able to read the image on every node",
         ) from None
     try:

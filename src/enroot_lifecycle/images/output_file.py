@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from enroot_lifecycle.errors import BadInput, Failure, TimedOut
+from enroot_lifecycle.errors import BadInput, Failure, TimedOut, systems_reason
 from enroot_lifecycle.images import fetch
 from enroot_lifecycle.images.cache_layout import digest_of
 from enroot_lifecycle.images.file import SUPERBLOCK
@@ -113,7 +113,7 @@ def _writing(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         hint = "its directory must be writable, with room for the new file beside any old one"
-        raise Failure(f"cannot write {path}: {os.strerror(error.errno or 0).lower()}", hint) from None
+        raise Failure(f"cannot write {path}: {systems_reason(error)}", hint) from None
 
 
 def _copy(file: str, path: str, origin: Origin, on_phase: Callable[[str], None]) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from enroot_lifecycle.config.settings import Images
-from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.errors import Failure, systems_reason
 from enroot_lifecycle.images.oci import PAUSES, Repository
 from enroot_lifecycle.linux import files, programs, staging
 from enroot_lifecycle.linux.clock import Deadline
@@ -173,8 +173,7 @@ class Registry:
         try:
             files.write(f"{directory}/.curlrc", os.fsencode(ours) + theirs)
         except OSError as error:
-            cause = os.strerror(error.errno or 0).lower()
             raise Failure(
-                f"cannot write in the temp path {os.path.dirname(directory)}: {cause}",
+                f"cannot write in the temp path {os.path.dirname(directory)}: {systems_reason(error)}",
                 "free some space there, or move ENROOT_TEMP_PATH",
             ) from None

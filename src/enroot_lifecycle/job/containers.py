@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.errors import Failure, explain
-from enroot_lifecycle.images.extract import extract
+from enroot_lifecycle.images import squashfs
+from enroot_lifecycle.images.extract import Unpacker, extract
 from enroot_lifecycle.images.file import ImageFile, opened
 from enroot_lifecycle.job import commands, layered
 from enroot_lifecycle.job.context import UserContext, leader_of
@@ -41,11 +42,18 @@ def _inside(directory: str) -> Iterator[None]:
             os.chdir(back)
 
 
-def unpack(image: ImageFile, data: str, directory: str, deadline: Deadline, mark: str | None = None) -> bool:
+def unpack(
+    image: ImageFile,
+    data: str,
+    directory: str,
+    deadline: Deadline,
+    mark: str | None = None,
+    unpacker: Unpacker = squashfs.unpack,
+) -> bool:
     """Once and atomically, however many callers race. False for all but the one that made it."""
     cpus = len(os.sched_getaffinity(0))
     with _inside(data):
-        return extract(image, directory, cpus, deadline, mark)
+        return extract(image, directory, cpus, deadline, mark, unpack=unpacker)
 
 
 def is_same_image(one: str, other: str) -> bool:

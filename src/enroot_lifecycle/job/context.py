@@ -132,7 +132,7 @@ class UserContext:
     def share(self, image: str, group: int | None) -> str:
         """Put the image into the site's cache."""
         settings, owner = self.settings, site_of(self.settings).owner
-        if not (account := look_up(int(owner) if is_number(owner) else owner)):
+        if not (account := look_up(owner)):
             raise Failure(f"cannot look up the user {owner!r}", "check images.shared_owner")
         if self.account.uid == account.uid:
             return self._told(image, fetch.share(settings, self.registry, image, group))

@@ -13,7 +13,7 @@ from enroot_lifecycle.cleanup.reclaim import STARTED_AGAIN
 from enroot_lifecycle.config.template import in_home
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.linux import clock
-from enroot_lifecycle.linux.account import LOOKUP_SECONDS, NOGROUP, Account, look_up_all
+from enroot_lifecycle.linux.account import LOOKUP_SECONDS, look_up_all
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.policy import ownership
@@ -65,8 +65,7 @@ class History:
         """What the epilog will log."""
         for record in self._live(jobs):
             if record.before and record.data:
-                owner = Owner(account=Account(uid=record.uid, gid=NOGROUP), data=[record.data])
-                items = {item.name: item for item in Observer(self.node).inventory(owner).items}
+                items = {item.name: item for item in Observer(self.node).inventory(Owner.of(record)).items}
                 for name in ownership.started_again(record, list(items.values())):
                     event = events.entry(
                         "job", record.uid, record.run.job, "found", name, STARTED_AGAIN, 0, strategy="found"

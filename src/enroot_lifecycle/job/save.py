@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.errors import Failure, explain, systems_reason
 from enroot_lifecycle.linux import programs
 from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.replacement import replacing
@@ -49,7 +49,7 @@ def main(data: str, saver: str, options: str, rootfs: str, target: str, *argumen
             _pack(rootfs, fd, _sparing(_with_options(arguments, options.split()), rootfs, target))
             written = os.fstat(fd).st_size
     except (OSError, Failure) as error:
-        cause = error.strerror.lower() if isinstance(error, OSError) and error.strerror else str(error)
+        cause = systems_reason(error) if isinstance(error, OSError) else error.message
         message = f"cannot save to {target}: {cause}"
         if os.path.exists(target):
             message += "; the old file is as it was"

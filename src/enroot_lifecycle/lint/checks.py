@@ -89,7 +89,7 @@ def _requests(script: Script) -> Found:
             continue
         made, refusals = requests.read_requests({f"SLURM_JOB_{option.name.upper()}": text}, 0, [])
         for refusal in refusals:
-            yield "request-malformed", line, f"{refusal.message}; {refusal.hint}"
+            yield "request-malformed", line, refusal.with_hint
         for request in made:
             if request.image.startswith("~") or "$" in request.image:
                 yield "request-malformed", line, f"nothing expands a variable or ~ in {request.image}"

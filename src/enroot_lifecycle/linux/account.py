@@ -9,6 +9,7 @@ from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.light import suppress
 from enroot_lifecycle.linux.children import in_child, report
 from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.text import is_number
 from enroot_lifecycle.value import Value
 
 TYPE_CHECKING = False
@@ -39,7 +40,7 @@ class Account(Value):
 
 
 def look_up(user: int | str) -> Account | None:
-    """None means unknown: glibc reports a directory service that is down as no such user."""
+    """By name or uid. None means unknown: glibc reports a directory service that is down as no such user."""
     return next(iter(look_up_all([user], Deadline(LOOKUP_SECONDS)).values()), None)
 
 
@@ -50,7 +51,7 @@ def look_up_all(users: Iterable[int | str], deadline: Deadline) -> dict[int, Acc
     def query() -> None:
         for user in users:
             try:
-                entry = pwd.getpwuid(user) if isinstance(user, int) else pwd.getpwnam(user)
+                entry = pwd.getpwuid(int(user)) if is_number(str(user)) else pwd.getpwnam(str(user))
             except KeyError:
                 continue
             report({"uid": entry.pw_uid, "gid": entry.pw_gid, "name": entry.pw_name, "home": entry.pw_dir})

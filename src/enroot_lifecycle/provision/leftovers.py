@@ -30,5 +30,4 @@ def clear_up(node: Node, account: Account, record: Record) -> None:
         ours = decision.job == record.run.job or decision.item.kind in ("staging", "trash")
         return decision if decision.remove and ours else None
 
-    owner = Owner(account=account, data=[record.data] if record.data else [])
-    remove(node, owner, of_this_work, TIDY_SECONDS)
+    remove(node, Owner.of(record).replace(account=account), of_this_work, TIDY_SECONDS)

@@ -39,8 +39,7 @@ def tear_down(node: Node, account: Account, record: Record, name: str, target: s
     node.journal.log(record.uid, record.run.job, "removed", name, reason, seconds, kind="container")
     # Another name may still lead to a named container's.
     given_up = [overlay.target] if overlay.target and overlay.run else []
-    owner = Owner(account=account, data=[record.data] if record.data else [])
-    _take_down(node, owner, record.run.job, [overlay], given_up)
+    _take_down(node, Owner.of(record).replace(account=account), record.run.job, [overlay], given_up)
 
 
 def tear_down_nameless(node: Node, uid: int, job: int = 0, removed: str = "") -> None:

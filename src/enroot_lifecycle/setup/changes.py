@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from enroot_lifecycle.errors import Failure
+from enroot_lifecycle.errors import Failure, systems_reason
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.site.rooted import locate
 
@@ -88,7 +88,7 @@ def staged(root: Path, changes: Sequence[Change]) -> Iterator[None]:
             except OSError as error:
                 if error.errno in (errno.EROFS, errno.EACCES):
                     raise Failure(
-                        f"cannot write {locate(root, path)}: {os.strerror(error.errno).lower()}",
+                        f"cannot write {locate(root, path)}: {systems_reason(error)}",
                         "if the nodes share that directory, first run `install` on the host that exports it",
                     ) from None
                 raise OSError(error.errno, error.strerror, str(locate(root, path))) from None

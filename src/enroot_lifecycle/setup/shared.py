@@ -14,7 +14,6 @@ from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.guarded import require_guarded
 from enroot_lifecycle.linux.mounts import lineage
 from enroot_lifecycle.state import reports
-from enroot_lifecycle.text import is_number
 
 SECONDS = 30
 USERS, SITE, REPORTS = "users", "site", "reports"
@@ -51,7 +50,7 @@ def check(directory: str, owner: str) -> Shared:
 
 def make(shared: Shared) -> None:
     """With the owner's rights. What is there already keeps its owner and its mode."""
-    if not (owner := look_up(int(shared.owner) if is_number(shared.owner) else shared.owner)):
+    if not (owner := look_up(shared.owner)):
         raise BadInput(f"there is no user {shared.owner}", "give --shared-owner an account's name")
     if os.geteuid() not in (0, owner.uid):
         raise Failure(

@@ -13,7 +13,7 @@ from functools import partial
 
 from enroot_lifecycle.config.settings import Settings
 from enroot_lifecycle.config.template import fixed_part
-from enroot_lifecycle.errors import Failure, TimedOut, explain
+from enroot_lifecycle.errors import Failure, TimedOut, explain, systems_reason
 from enroot_lifecycle.images.file import describe
 from enroot_lifecycle.linux import programs, syscalls
 from enroot_lifecycle.linux.account import Account
@@ -177,7 +177,7 @@ def lack_of_whiteouts(path: str) -> str | None:
             os.mknod("file", stat.S_IFCHR, 0, dir_fd=directory)
             os.setxattr(directory, "trusted.overlay.opaque", b"y")
         except OSError as error:
-            return os.strerror(error.errno or 0).lower()
+            return systems_reason(error)
     return None
 
 

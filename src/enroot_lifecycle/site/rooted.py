@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from enroot_lifecycle.errors import BadInput, explain
+from enroot_lifecycle.errors import BadInput, explain, systems_reason
 from enroot_lifecycle.linux.paths import walk
 
 MAX_BYTES = 4 << 20
@@ -92,7 +92,7 @@ def read_bytes(root: Path, path: str, limit: int = MAX_BYTES) -> bytes:
             data = file.read(limit + 1)
     except OSError as error:
         hint = "run this as root" if isinstance(error, PermissionError) else "check the path"
-        raise BadInput(f"{path}: {os.strerror(error.errno or 0).lower()}", hint) from None
+        raise BadInput(f"{path}: {systems_reason(error)}", hint) from None
     if len(data) > limit:
         raise BadInput(f"{path}: is larger than {limit >> 20} MiB", "check that this is the right file")
     return data

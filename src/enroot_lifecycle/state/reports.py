@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from enroot_lifecycle.errors import Failure, explain
+from enroot_lifecycle.errors import Failure, explain, systems_reason
 from enroot_lifecycle.linux import files
 from enroot_lifecycle.linux.paths import NO_FOLLOW, open_directory
 from enroot_lifecycle.text import size
@@ -64,7 +64,7 @@ def enter_own_part(reports: str, create: bool = False) -> bool:
                 raise Failure(f"{top.below(name)} is not uid {uid}'s alone", HINT)
             return True
     except OSError as error:
-        raise Failure(f"{reports}: {os.strerror(error.errno or 0).lower()}", HINT) from None
+        raise Failure(f"{reports}: {systems_reason(error)}", HINT) from None
 
 
 def _owner_of_our_files(top: int) -> int:
