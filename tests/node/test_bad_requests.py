@@ -187,7 +187,7 @@ def test_a_warm_prolog_loads_nothing_that_only_an_unpacking_needs(site, image):
     site.prolog(6, comment=request)
     loaded = imported_by(site, ["prolog"], site.environment(7, comment=request))
     assert [event["strategy"] for event in site.events("made")] == ["store", "store"]
-    assert "ctypes" in loaded and not loaded & {"json", "shutil", "subprocess", "typing"}
+    assert "ctypes" in loaded and not loaded & {"json", "re", "shutil", "subprocess", "typing"}
 
 
 def test_a_job_with_no_container_imports_little_and_runs_nothing(site):

@@ -105,9 +105,13 @@ def _empty_trash(node: Node, owner: Owner, deadline: Deadline) -> None:
 
     seen: set[str] = set()
     with suppress(TimedOut):
-        while trash := {i.path for i in Observer(node).inventory(owner).items if i.kind == "trash"} - seen:
+        while trash := _trash_of(observer := Observer(node), owner) - seen:
             seen |= trash
             with node.state.lock(locks.task(f"trash {owner.account.uid}"), Deadline(0)):
-                act.empty_trash(Observer(node), owner, deadline)
+                act.empty_trash(observer, owner, deadline)
             if not deadline.left():
                 return
+
+
+def _trash_of(observer: Observer, owner: Owner) -> set[str]:
+    return {item.path for item in observer.inventory(owner).items if item.kind == "trash"}

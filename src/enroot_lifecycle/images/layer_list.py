@@ -11,7 +11,6 @@ The service reads only the first three lines, and believes none of them: a user 
 from __future__ import annotations
 
 import os
-import re
 import stat
 from collections.abc import Sequence
 
@@ -60,6 +59,9 @@ def read(fd: int) -> LayerList | None:
             return None
     except OSError:
         return None
+    # A prolog whose image is a file does without it.
+    import re
+
     pattern = rb"([ -~]{1,%d})\n((?:[0-9a-f]{64}:\d{1,19}[ \n])+)" % MAX_REFERENCE
     if not ((found := re.match(pattern, os.pread(fd, HEAD_BYTES, len(MAGIC)))) and found[2].endswith(b"\n")):
         raise Failure("its list of layers is damaged")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 from enroot_lifecycle.errors import BadInput
 from enroot_lifecycle.text import shorten
@@ -52,6 +51,9 @@ def is_file(image: str) -> bool:
 
 
 def parse(image: str) -> Reference:
+    # A prolog whose image is a file does without it.
+    import re
+
     text = image.removeprefix("docker://")
     # What cannot be parsed may hold a password in any form.
     shown = shorten(re.sub(r"(?s).*@(?!sha256:)", "***@", image[:2000]), 120)

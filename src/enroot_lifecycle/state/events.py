@@ -117,6 +117,8 @@ def entry(
 
 def digest_in(text: str) -> str:
     """The digest that a reference holds, or the path of an image in a cache."""
+    if "sha256" not in text:
+        return ""
     import re
 
     found = re.search(r"(?:[@:]sha256:|-sha256-)([0-9a-f]{64})\b", text)

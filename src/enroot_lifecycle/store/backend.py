@@ -10,6 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.images.file import ImageFile
@@ -97,6 +98,12 @@ class Source:
         self.collector = Collector(node, self.store)
         self.notes: list[str] = []  # for the log
 
+    @cached_property
+    def keys(self) -> tuple[str | None, str]:
+        """Of a file's entry that serves everybody, if it may have one, and of the user's own."""
+        assert isinstance(self.file, ImageFile)
+        return keys.shared_key(self.file), keys.own_key(self.file, self.account)
+
     @contextmanager
     def new_overlay(self, entry: str, keep: bool) -> Iterator[str]:
         """The path for one. Whatever fails in the block raises NoOverlay, and leaves nothing."""
@@ -175,4 +182,4 @@ class FileBackend(Backend[ImageFile]):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.shared_key, self.own_key = keys.shared_key(self.file), keys.own_key(self.file, self.account)
+        self.shared_key, self.own_key = source.keys

@@ -7,14 +7,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from enroot_lifecycle import text
-from enroot_lifecycle.config.limits import limits_of
 from enroot_lifecycle.errors import Failure, explain
 from enroot_lifecycle.linux import removal
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.children import in_child
 from enroot_lifecycle.linux.clock import Deadline
-from enroot_lifecycle.linux.confine import Limits
 from enroot_lifecycle.linux.files import Descriptor
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.linux.space import space_at
@@ -23,6 +21,8 @@ from enroot_lifecycle.state.node import Node
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, TypeVar
+
+    from enroot_lifecycle.linux.confine import Limits
 
     T = TypeVar("T")
 
@@ -62,12 +62,16 @@ def delete_trash(
     """Without an account, the directory is one of the store's."""
     if not names:
         return
-    began, freed = time.monotonic(), 0
+    began, freed, limits = time.monotonic(), 0, None
+    if account:
+        from enroot_lifecycle.config.limits import limits_of
+
+        limits = limits_of(node.settings)
     try:
         with open_directory(directory) as cursor:
             before = space_at(cursor.fd).used
             # The child gets a moment more than its work, in which to say what is left.
-            until, limits = Deadline(deadline.left() + 1), limits_of(node.settings)
+            until = Deadline(deadline.left() + 1)
             left = inside(directory, account, lambda: removal.delete(names, deadline), until, limits=limits)
             freed = max(0, before - space_at(cursor.fd).used)
     except (OSError, Failure) as error:
