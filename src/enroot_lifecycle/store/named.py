@@ -91,7 +91,8 @@ class Names:
             except OSError as error:
                 if error.errno != errno.ENOTEMPTY:
                     raise
-                # The real enroot writes into a placeholder that it is asked to start.
+                # The real enroot writes into a placeholder that it is asked to start. It cannot wait in the
+                # trash, since the mount goes along with a rename.
                 os.rename(item.name, aside := _aside())
                 removal.delete([aside], self.deadline)
 
