@@ -38,44 +38,54 @@ def lineage(path: str) -> list[str]:
     return [*found, "/"]
 
 
+def _parse(text: bytes) -> tuple[list[Mount], dict[str, Mount]]:
+    """All mounts, and those that are not hidden by their points."""
+    by_id: dict[str, tuple[str, Mount]] = {}
+    for line in filter(None, os.fsdecode(text).split("\n")):
+        own, parent, device, root, point, rest = line.split(" ", 5)
+        kind, source, _ = rest.partition(" - ")[2].split(" ", 2)
+        noexec = ",noexec" in rest.partition(" ")[0]
+        mount = Mount(
+            device=device,
+            root=unescape(root),
+            point=unescape(point),
+            kind=kind,
+            noexec=noexec,
+            source=source,
+        )
+        by_id[own] = parent, mount
+    children: dict[str, dict[str, str]] = {}
+    for own, (parent, mount) in by_id.items():
+        siblings = children.setdefault(parent if parent in by_id and parent != own else "", {})
+        siblings[mount.point.rstrip("/") + "/"] = own
+    # A mount hides those that were made beside it, on its own point or below; and one on top of it
+    # hides all that hang from it. In sorted order, what lies below a point comes straight after it.
+    visible: dict[str, Mount] = {}
+    parents = [children.get("", {})]
+    while parents:
+        siblings, last = parents.pop(), ""
+        for point in sorted(siblings):
+            if not (last and point.startswith(last)):
+                last, own = point, siblings[point]
+                mount = by_id[own][1]
+                visible[mount.point] = mount
+                if own in children:
+                    parents.append(children[own])
+    return [mount for _, mount in by_id.values()], visible
+
+
 class MountTable:
+    _last: tuple[bytes, list[Mount], dict[str, Mount]] = b"", [], {}
+
     def __init__(self, pid: int | str = "self", *, text: bytes | None = None) -> None:
         """`text` is the content of a mountinfo file that has been read already."""
         if text is None:
             with open(f"/proc/{pid}/mountinfo", "rb", buffering=0) as file:
                 text = file.read()
-        by_id: dict[str, tuple[str, Mount]] = {}
-        for line in filter(None, os.fsdecode(text).split("\n")):
-            own, parent, device, root, point, rest = line.split(" ", 5)
-            kind, source, _ = rest.partition(" - ")[2].split(" ", 2)
-            noexec = ",noexec" in rest.partition(" ")[0]
-            mount = Mount(
-                device=device,
-                root=unescape(root),
-                point=unescape(point),
-                kind=kind,
-                noexec=noexec,
-                source=source,
-            )
-            by_id[own] = parent, mount
-        self.mounts = [mount for _, mount in by_id.values()]
-        children: dict[str, dict[str, str]] = {}
-        for own, (parent, mount) in by_id.items():
-            siblings = children.setdefault(parent if parent in by_id and parent != own else "", {})
-            siblings[mount.point.rstrip("/") + "/"] = own
-        # A mount hides those that were made beside it, on its own point or below; and one on top of it
-        # hides all that hang from it. In sorted order, what lies below a point comes straight after it.
-        self.visible: dict[str, Mount] = {}
-        parents = [children.get("", {})]
-        while parents:
-            siblings, last = parents.pop(), ""
-            for point in sorted(siblings):
-                if not (last and point.startswith(last)):
-                    last, own = point, siblings[point]
-                    mount = by_id[own][1]
-                    self.visible[mount.point] = mount
-                    if own in children:
-                        parents.append(children[own])
+        # A hook looks several times, mostly at the same table.
+        if text != (last := MountTable._last)[0]:
+            last = MountTable._last = text, *_parse(text)
+        _, self.mounts, self.visible = last
         self._holders: set[str] = set()
 
     def covering(self, path: str) -> Mount:

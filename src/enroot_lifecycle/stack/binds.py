@@ -91,7 +91,8 @@ def _source_in(line: str) -> str | None:
 def _lines(path: str, word: str) -> list[str]:
     """Those that hold the word, with one kind of quote."""
     try:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            return [line.replace("'", '"') for line in file.read(1 << 18).split("\n") if word in line]
+        with open(path, "rb") as file:
+            text = os.fsdecode(file.read(1 << 18)).removeprefix("\ufeff")
     except OSError:
         return []
+    return [line.replace("'", '"') for line in text.split("\n") if word in line] if word in text else []

@@ -47,8 +47,8 @@ def count_files(trees: list[str], deadline: Deadline) -> int:
     return len(programs.run(command, deadline, check=False).output)
 
 
-def describe(store: Store, path: str, thorough: bool = False) -> Item:
-    """Unless `thorough`, the cost does not grow with the image."""
+def describe(store: Store, path: str, thorough: bool = False, for_use: bool = True) -> Item:
+    """Unless `thorough`, the cost does not grow with the image. Only `for_use` is a sample of it checked."""
     item = with_status(store.item("image", 0, path))
     item = item.replace(image=item.name[len(IMAGE) :])
     meta = files.read_json(f"{path}/meta.json")
@@ -62,7 +62,8 @@ def describe(store: Store, path: str, thorough: bool = False) -> Item:
             return item.replace(broken=TORN)
     except (KeyError, TypeError, ValueError):
         return item.replace(broken="its meta.json is damaged, or cannot be read")
-    if not (integrity.is_whole(path, thorough) and _has_its_layers(store, item, thorough)):
+    is_whole = integrity.is_whole(path, thorough) if thorough or for_use else integrity.is_there(path)
+    if not (is_whole and _has_its_layers(store, item, thorough)):
         item = item.replace(broken="it has lost files", lossy=True)
     elif os.path.lexists(f"{path}/{OUTDATED}"):
         item = item.replace(broken="its file has been replaced, renamed or deleted")
@@ -132,7 +133,7 @@ def every_entry(store: Store, thorough: bool = False) -> list[Item]:
     found, whole = [], set()
     for name in sorted({*store.entry_names(), *users}, reverse=True):
         try:
-            item = describe(store, store.entry(name), thorough)
+            item = describe(store, store.entry(name), thorough, for_use=False)
         except FileNotFoundError:
             item = _noted(store, name).replace(broken="something else has removed it")
         if not (item.broken or item.busy):
