@@ -12,6 +12,7 @@ from enroot_lifecycle.text import is_number, shorten
 from enroot_lifecycle.value import Value
 
 MAX_NAME = 230
+SHA256 = re.compile("[0-9a-f]{64}")
 FIELDS = {
     "ping": (),
     "create": ("job", "name", "owner", "reference"),
@@ -54,9 +55,9 @@ def parse(message: list[str], files: int) -> Request:
     name = given.get("name", PREFIX)
     if not (name.startswith(PREFIX) and name.isprintable()) or "/" in name or len(name.encode()) > MAX_NAME:
         raise BadInput(f"the service takes only printable names of up to {MAX_NAME} bytes")
-    if "diff_id" in given and not re.fullmatch("[0-9a-f]{64}", given["diff_id"]):
+    if "diff_id" in given and not SHA256.fullmatch(given["diff_id"]):
         raise BadInput("a diff id is 64 hexadecimal digits")
-    if not re.fullmatch("([0-9a-f]{64})?", given.get("blob", "")):
+    if given.get("blob") and not SHA256.fullmatch(given["blob"]):
         raise BadInput("a blob's hash is 64 hexadecimal digits")
     if given.get("owner", "") not in ("", "job"):
         raise BadInput("the request's owner field must be empty or 'job'")

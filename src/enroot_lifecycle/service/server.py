@@ -35,7 +35,7 @@ from enroot_lifecycle.stack.binds import Binds
 from enroot_lifecycle.state.events import Journal
 from enroot_lifecycle.state.node import Node
 from enroot_lifecycle.store import backends, cover, waiting
-from enroot_lifecycle.store.layout import MOUNTS, Store
+from enroot_lifecycle.store.layout import Store
 
 # For each user but root.
 AT_ONCE, PER_SECOND, BURST = 256, 100, 1000
@@ -166,13 +166,10 @@ class Server:
             self.node, self.stores = node, stores
             self.watcher.look_at_all(stores)
             self._start(0, partial(cover.keep_up_all, node), "covering")
-            binds = Binds(node.settings.enroot.program, node.state.mounts)
-            if is_changed or binds.sources != self.binds:
+            binds = Binds(node.settings.enroot.program, node.state.mounts).sources
+            if is_changed or binds != self.binds:
                 self.watcher.to_remount |= {uid for store in stores for uid in store.users()}
-            self.binds = binds.sources
-            # Only so that the workers inherit the patterns compiled, which is a third of their time.
-            for place in (MOUNTS, *(store.place for store in stores)):
-                binds.above(place)
+            self.binds = binds
             self.check(self.settings)
 
     def _accept(self) -> None:

@@ -6,6 +6,7 @@ enroot itself is never run: any command of root's would make its directories, an
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from enroot_lifecycle.config.spelling import read_path
@@ -168,6 +169,8 @@ def _read_file(conf: EnrootConf, path: str, text: str, unread: tuple[str, str] |
         conf.ignored.append(Ignored(setting, *why))
 
 
+# The service reads the file for every request, and its workers inherit this.
+@lru_cache(256)
 def _evaluate(spelling: str) -> tuple[str, BadInput | None]:
     """What `echo SPELLING` prints, with expansions left as they are written."""
     try:
