@@ -60,6 +60,8 @@ def can_bind(directory):
         ("hooks.d/60-site.sh", 'echo "{disk} /scratch none x-create=dir,bind" >>"$ENROOT_MOUNTS"', True),
         ("hooks.d/60-site.sh", "[ -d '/mnt' ] && echo '{disk} /scratch none bind'; :", True),
         ("hooks.d/60-site.sh", r'printf "{disk}/%s /scratch none bind\n" "$PART"', True),
+        ("hooks.d/60-site.sh", 'echo "{disk} /scratch none ${{OPTIONS:-ro,bind}}"', True),
+        ("mounts.d/site.fstab", "{disk} bindings none rbind", False),
         ("mounts.d/site.fstab", "{disk} /scratch#1 none bind # for scratch files", True),
         ("mounts.d/site.fstab", "{disk} /scratch none rbind\t# not bind", False),
         ("mounts.d/site.fstab", "{disk} /scratch none x-create=dir,rbind", False),

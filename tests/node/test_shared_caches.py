@@ -9,6 +9,7 @@ from enroot_lifecycle.config.settings import Images
 from enroot_lifecycle.errors import Failure
 from enroot_lifecycle.images import leases
 from enroot_lifecycle.images.cache import Cache
+from enroot_lifecycle.images.fetch import cache_of
 from enroot_lifecycle.linux.account import Account
 from enroot_lifecycle.linux.as_user import as_user
 from enroot_lifecycle.linux.clock import Deadline
@@ -65,3 +66,16 @@ def test_a_job_that_names_a_cached_file_by_its_path_has_a_lease_until_its_end(si
         until(lambda: not State(str(site.state)).is_locked(locks.job(job)), "the lease's taker to end")
         site.sweep()
     assert (list(held.glob("lease.*")), site.events("failed"), site.leftovers()) == ([], [], [])
+
+
+def test_a_sweep_leaves_the_lease_of_a_job_that_runs_again_with_no_record(site, slurm):
+    site.configure(images={"cache": site.images / "$USER"})
+    site.prolog(job := slurm.allocate())
+    site.reboot()
+    (entry := site.images / "ana/v1/image.x").mkdir(parents=True)
+    os.chown(entry, ANA.uid, ANA.gid)
+    account = Account(uid=ANA.uid, gid=ANA.gid)
+    cache = cache_of(site.settings, account)
+    as_user(account, lambda: cache.hold(str(entry), job), Deadline(60), "leasing it")
+    site.sweep()
+    assert site.records() == [] and leases.any_runs(str(entry))

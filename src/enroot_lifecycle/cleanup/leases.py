@@ -13,10 +13,8 @@ from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.state import records
 from enroot_lifecycle.state.node import Node
 
-LEASE_SECONDS = 5
 
-
-def end_leases(node: Node, account: Account, job: int, leader: int | None) -> None:
+def end_leases(node: Node, account: Account, job: int, leader: int | None, deadline: Deadline) -> None:
     """Call it once the job's record has ended. A job that left no marker costs no look at any cache."""
     # All components of a heterogeneous job lease in the leader's name.
     holder, runtime = leader or job, node.settings.paths.runtime
@@ -36,6 +34,6 @@ def end_leases(node: Node, account: Account, job: int, leader: int | None) -> No
 
     try:
         cache = cache_of(node.settings, account)
-        as_user(account, lambda: cache.end_job(holder), Deadline(LEASE_SECONDS), "ending them")
+        as_user(account, lambda: cache.end_job(holder), deadline, "ending them")
     except (OSError, Failure) as error:
         node.journal.fail(account.uid, job, "failed", "the leases on its images", error)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from enroot_lifecycle.cleanup import act, caches, keep_requests, reclaim, remount, savings
-from enroot_lifecycle.cleanup.leases import LEASE_SECONDS, end_leases
+from enroot_lifecycle.cleanup.leases import end_leases
 from enroot_lifecycle.cleanup.observe import Observer
 from enroot_lifecycle.cleanup.planner import NodePlan, NodePlanner, node_name, note_key
 from enroot_lifecycle.cleanup.status import Entry, measured
@@ -30,6 +30,7 @@ from enroot_lifecycle.store.entries import make_durable
 
 SQUEUE_SECONDS = 60
 USER_SECONDS = 60
+LEASES_SECONDS = 20
 
 # Given a time limit, returns the jobs on this node with their owners, or raises Failure.
 Ask = Callable[[float], dict[int, int | None]]
@@ -215,6 +216,7 @@ class _Sweep:
                         )
                 except (OSError, Failure) as error:
                     node.log_failure(uid, None, f"the files of uid {uid}", explain(error).message)
+        self._end_leases(planned)
         # A user can stop the processes that run in their name, so each gets only a share of the time.
         for turns_left, uid in reversed(list(enumerate(sorted(busy_with), start=1))):
             if not is_disabled():
@@ -223,11 +225,6 @@ class _Sweep:
                 )
         for store in [] if is_disabled() else self.planner.observer.stores:
             Collector(node, store).evict([d for d in going.values() if d.item.kind == "image"], self.deadline)
-        # Last, since a cache may lie on a file system that hangs.
-        for record in (each for plan in planned.plans.values() for each in (*plan.dead, *plan.spent)):
-            if record.gid is not None and self.deadline.left() > LEASE_SECONDS:
-                account = self.planner.owners[record.uid].account.replace(gid=record.gid)
-                end_leases(node, account, record.run.job, record.leader)
         trash = [d for d in going.values() if d.item.kind == "trash" and not os.path.lexists(d.item.path)]
         report.removed = [*node.removed, *trash, *map(self._about, node.dropped)]
         report.failed = node.failures
@@ -236,6 +233,18 @@ class _Sweep:
         report.kept += [
             d.keep("it changed during the sweep") for path, d in going.items() if path not in handled
         ]
+
+    def _end_leases(self, planned: NodePlan) -> None:
+        """Of the jobs whose epilogs did not. A cache may hang, so they all share one short time."""
+        deadline = self.deadline.within(min(LEASES_SECONDS, self.deadline.left() / 4))
+        live = {*(self.report.slurm or ()), *planned.situation.stepping}
+        # Any job that has no record may be another component of a heterogeneous one.
+        has_unrecorded = not live.issubset(self.planner.recorded_jobs())
+        for record in (each for plan in planned.plans.values() for each in (*plan.dead, *plan.spent)):
+            may_be_live = record.run.job in live or (record.leader and has_unrecorded)
+            if record.gid is not None and not (may_be_live or is_disabled()):
+                account = self.planner.owners[record.uid].account.replace(gid=record.gid)
+                end_leases(self.node, account, record.run.job, record.leader, deadline)
 
     def _conclude(self, planned: NodePlan) -> None:
         node, report, planner = self.node, self.report, self.planner

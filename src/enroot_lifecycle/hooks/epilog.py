@@ -20,6 +20,7 @@ from enroot_lifecycle.state.node import Node
 
 # The renames get their own time, so that a short budget for deleting cannot leave a name behind.
 RENAME_SECONDS = 20
+LEASES_SECONDS = 5
 
 
 def epilog(settings: Settings, job: Job, journal: Journal) -> None:
@@ -54,7 +55,7 @@ def epilog(settings: Settings, job: Job, journal: Journal) -> None:
                 inventory.uid, job.id, "kept", decision.item.name, decision.reason, kind=decision.item.kind
             )
     reclaim.finish(observer, owner, planned, Deadline(settings.cleanup.epilog_timeout))
-    end_leases(node, owner.account, job.id, job.leader)
+    end_leases(node, owner.account, job.id, job.leader, Deadline(LEASES_SECONDS))
     disk_watch.start_if_missed(node, observer.stores)
 
 

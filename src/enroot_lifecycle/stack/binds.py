@@ -19,7 +19,6 @@ PROGRAMS = ("/usr/local/bin/enroot", "/usr/bin/enroot")
 # enroot binds the first by default or under ENROOT_RESTRICT_DEV, and a home under ENROOT_MOUNT_HOME.
 ALWAYS = ("/dev/shm", "/home/*")
 SYSCONF = "ENROOT_SYSCONF_PATH"
-BETWEEN_OPTIONS = str.maketrans(dict.fromkeys(",;)>|$\\", " "))
 VARIABLE = r"\$\{[^}]*\}|\$\([^)]*\)|\$\w+|%s"
 
 
@@ -80,7 +79,8 @@ def _sysconf_paths(file: str) -> Iterator[str]:
 def _source_in(line: str) -> str | None:
     """Of a line of mounts.d, or of one that a hook prints, if it binds a directory."""
     pieces = f" {line.expandtabs(1)}".partition(" #")[0].split('"')
-    if "x-create=file" in line or "bind" not in " ".join(pieces).translate(BETWEEN_OPTIONS).split():
+    _, *endings = " ".join([*pieces, ""]).replace(",", " ").split(" bind")
+    if "x-create=file" in line or all(rest[:1].isalnum() or rest.startswith(("_", "-")) for rest in endings):
         return None
     # A quoted path with nothing after it is a command's argument.
     rows = (f"{piece}.".split() for piece in pieces)
