@@ -6,7 +6,14 @@ import shutil
 
 import pytest
 
+from enroot_lifecycle.cleanup.observe import Observer
+from enroot_lifecycle.linux import removal
+from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.mounts import MountTable
+from enroot_lifecycle.linux.space import Amount, space_at
+from enroot_lifecycle.state.events import Journal
+from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store.collector import Collector
 from enroot_lifecycle.store.idmap import BUILDER
 from harness.site import age, run, snapshot
 from lab.images import squash
@@ -254,6 +261,23 @@ def test_a_pre_create_makes_room_from_idle_entries(site, sized, strategy):
     run_job(site, 3, sized("c"))
     assert (sources(site, BEN), "b" in sources(site)) == (["a"], False)
     assert "a new container needs the room" in site.reasons("removed")
+
+
+def test_an_entry_that_another_collector_has_just_taken_makes_room_too(site, sized, monkeypatch):
+    site.configure(paths={"data": f"{site.add_ram('ram', 'size=28M')}/user-$UID"}, store={"budget": "100%"})
+    run_job(site, 1, sized("a"), BEN)
+    run_job(site, 2, sized("b"))
+    node = Node(site.settings, Journal("test"))
+    [store], [entry] = Observer(node).stores, site.store(kind="image.")
+
+    def judge_after_the_other(collector, real=Collector.judge):
+        removal.to_trash(str(entry), Deadline(60))
+        use_note(site).unlink()
+        return real(collector)
+
+    monkeypatch.setattr(Collector, "judge", judge_after_the_other)
+    assert Collector(node, store).collect(Deadline(60), Amount(size=space_at(store.top).free))
+    assert sources(site, BEN) == ["a"]
 
 
 def test_an_entry_that_a_prolog_takes_up_in_mid_sweep_stays(site, image):

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from enroot_lifecycle.errors import Failure, TimedOut, explain
 from enroot_lifecycle.linux import files
-from enroot_lifecycle.linux.clock import Deadline
+from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
 from enroot_lifecycle.linux.files import TRASH
 from enroot_lifecycle.linux.space import Amount, space_at
 from enroot_lifecycle.policy import collect, space
@@ -93,7 +93,8 @@ class Collector:
     def _discard_entry(self, item: Item, deadline: Deadline) -> bool:
         assert item.image
         try:
-            lock = self.node.state.lock(locks.image(item.image), Deadline(0))
+            # Another collector may be taking it. To pass on at once would cost a second entry for nothing.
+            lock = self.node.state.lock(locks.image(item.image), deadline.within(GLANCE_SECONDS))
         except TimedOut:
             # Somebody wants it again.
             return False
@@ -146,9 +147,11 @@ class Collector:
                 return "a new container needs the room" if newcomers else "the disk is nearly full"
             return None
 
+        # In this order, so that what another collector takes meanwhile is either judged or in the trash.
+        judged = self.judge()
         self.empty_trash(self.store.users() if pressure() else [0], deadline, quietly=not pressure())
         budget = collect.budget_of(self.settings, space_at(self.store.top).capacity)
-        for decision in collect.victims(self.judge(), budget, "the store", pressure, newcomers):
+        for decision in collect.victims(judged, budget, "the store", pressure, newcomers):
             if deadline.is_over():
                 break
             self.evict([decision], deadline)
