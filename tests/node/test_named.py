@@ -8,11 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from enroot_lifecycle.cleanup.remount import remount_named
 from enroot_lifecycle.linux import syscalls
+from enroot_lifecycle.linux.clock import Deadline
 from enroot_lifecycle.linux.paths import open_directory
 from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.service import watcher
-from enroot_lifecycle.store.layout import MOUNTS
+from enroot_lifecycle.state.events import Journal
+from enroot_lifecycle.state.node import Node
+from enroot_lifecycle.store import cover
+from enroot_lifecycle.store.layout import MOUNTS, Store
 from harness.service import Service, until
 from harness.site import run, snapshot
 from lab.images import squash
@@ -214,6 +219,22 @@ def test_no_step_starts_on_the_placeholder_though_the_package_is_gone(site, serv
     refused = run(wrapper, "start", NAME, "true", user=ANA, env={"PATH": "/usr/bin"}, check=False)
     assert (refused.returncode, "not mounted since the node's reboot" in refused.stderr) == (1, True)
     assert os.listdir(container) == []
+
+
+def test_it_is_mounted_again_though_the_store_is_covered_meanwhile(site, service, container, monkeypatch):
+    service.kill()
+    site.reboot()
+    node = Node(site.settings, Journal("test"))
+
+    def find_and_then_cover(*where, real=Store.find_all):
+        monkeypatch.undo()
+        stores = real(*where)
+        cover.keep_up_all(node)
+        return stores
+
+    monkeypatch.setattr(Store, "find_all", find_and_then_cover)
+    assert remount_named(node, ANA.uid, Deadline(60)) == {}
+    assert (container / "etc/work").exists()
 
 
 def test_the_name_is_freed_though_the_real_enroot_has_written_beneath_it(site, service, container):

@@ -30,7 +30,8 @@ from enroot_lifecycle.store.layout import FORMAT, Store, is_finished, root_of
 def remount_named(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure]:
     """Returns the names that cannot be used. Each is logged, and keeps what was written to it."""
     stores = Store.find_all(node.settings.paths, MountTable(), node.state)
-    if not any(f".{NAME}." in name for store in stores for name in files.names_in(store.directory(uid))):
+    # A store that is covered meanwhile looks empty by the path that it had.
+    if not any(_has_named(store, uid) or _has_named(store.again(), uid) for store in stores):
         return {}
     cover.keep_up_all(node)
     failures: dict[str, Failure] = {}
@@ -55,6 +56,10 @@ def remount_named(node: Node, uid: int, deadline: Deadline) -> dict[str, Failure
                 node.journal.fail(uid, None, "failed", item.label or item.name, failure)
                 failures |= {name.name: failure for name in names}
     return failures
+
+
+def _has_named(store: Store, uid: int) -> bool:
+    return any(f".{NAME}." in name for name in files.names_in(store.directory(uid)))
 
 
 class _NamedOverlay:
