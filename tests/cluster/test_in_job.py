@@ -10,6 +10,8 @@ from harness.product import CHECKOUT, finish_job, leftovers, logged, start_job
 from lab.images import squash
 from lab.users import ANA
 
+# Slurm's default. The lab's own is too short for a trap on busy cores.
+USUAL_KILL_WAIT = {"KillWait": 30}
 DATA = "/var/lib/enroot/user-1500"
 EXAMPLES = CHECKOUT / "deploy/examples"
 REQUEST = "--comment=enroot:main=./image.sqsh"
@@ -259,6 +261,7 @@ def test_ensure_gives_one_name_where_the_prolog_failed_on_some_nodes(cluster):
 
 
 def test_in_a_cancelled_job_release_still_clears_its_own_node(cluster):
+    cluster.configure(USUAL_KILL_WAIT)
     cluster.run(["sh", "-c", "rm /etc/slurm/epilog.d/50-*"])
     job = start_job(
         cluster, "enroot-lifecycle ensure ./image.sqsh; trap 'enroot-lifecycle release' EXIT", "-wn1"
@@ -270,6 +273,7 @@ def test_in_a_cancelled_job_release_still_clears_its_own_node(cluster):
 
 
 def test_in_a_cancelled_job_release_still_fails_on_a_container_in_use(cluster):
+    cluster.configure(USUAL_KILL_WAIT)
     script = f"cd {DATA}/pyxis_$(enroot-lifecycle ensure ./image.sqsh); exec 9<.; cd -\n"
     job = start_job(cluster, script + "trap 'enroot-lifecycle release || echo status $?' EXIT", "-wn1")
     cluster.run(["scancel", job])
@@ -279,6 +283,7 @@ def test_in_a_cancelled_job_release_still_fails_on_a_container_in_use(cluster):
 
 @pytest.mark.parametrize("shape", [["-N2"], ["-wn1", ":", "-wn2"]], ids=["plain", "heterogeneous"])
 def test_with_no_hooks_release_reaches_all_the_nodes_of_a_cancelled_job(cluster, shape):
+    cluster.configure(USUAL_KILL_WAIT)
     cluster.run(["sh", "-c", "rm /etc/slurm/*log.d/50-*"])
     cluster.path(None, "/etc/enroot-lifecycle/cluster.toml").write_text('paths.data = "/tmp/data-$UID"')
     groups = ["--het-group=0", "--het-group=1"] if ":" in shape else [""]

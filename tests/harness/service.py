@@ -33,8 +33,8 @@ main()
 """
 
 
-def until(predicate, what):
-    deadline = Deadline(PATIENCE_SECONDS)
+def until(predicate, what, seconds=PATIENCE_SECONDS):
+    deadline = Deadline(seconds)
     while not (result := predicate()):
         assert deadline.left(), f"waited in vain for {what}"
         time.sleep(0.01)
@@ -122,7 +122,10 @@ class Service:
         os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self.process = None
-        until(lambda: not any(map(_lives, family)), "the service's children to die")
+        until(
+            lambda: not any(_lives(each) and not _is_detached(each) for each in family),
+            "the service's children to die",
+        )
 
     def workers(self, recursive=False):
         return list(filter(_lives, psutil.Process(self.process.pid).children(recursive)))
@@ -175,3 +178,11 @@ def _lives(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def _is_detached(process):
+    """Such as the disk watch, which outlives the service."""
+    try:
+        return os.getsid(process.pid) == process.pid and process.cmdline()[-1:] == ["serve"]
+    except (ProcessLookupError, psutil.NoSuchProcess):
+        return True

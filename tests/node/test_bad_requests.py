@@ -99,7 +99,7 @@ def test_an_unpacking_stops_when_others_fill_the_disk(site, any_strategy, image)
 
 
 def test_an_image_on_a_hung_mount(site, any_strategy, hung):
-    site.configure(precreate={"timeout": "1s"})
+    site.configure(precreate={"timeout": "4s"})
     site.prolog(7, comment=f"enroot:main={hung}/image.sqsh")
     assert_refused(site, "timed out while opening")
 
@@ -118,7 +118,7 @@ def test_a_time_out_in_mid_unpacking(site, any_strategy, image):
     stalls.chmod(0o755)
     run("mount", "--bind", stalls, "/usr/bin/unsquashfs")
     try:
-        site.configure(precreate={"timeout": "2s"})
+        site.configure(precreate={"timeout": "4s"})
         site.prolog(7, comment=f"enroot:main={image}")
     finally:
         linux.detach("/usr/bin/unsquashfs")

@@ -98,10 +98,13 @@ def test_nothing_stays_after_the_end(ram):
 def test_nothing_stays_after_a_time_out(ram):
     daemon, groups = Daemon(ram), []
     with pytest.raises(TimedOut):
-        confined(
+        as_user(
+            NOBODY,
             lambda: (shell(daemon.script), children.report(own_groups()), time.sleep(60)),
-            seconds=2,
+            Deadline(60, lambda: not groups),
+            "testing",
             on_progress=groups.extend,
+            limits=LIMITS,
         )
     assert daemon.is_gone()
     assert groups and not any(map(os.path.exists, groups))

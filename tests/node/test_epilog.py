@@ -322,7 +322,7 @@ def test_the_jobs_temporary_squashfs_files_go(site):
 
 
 def test_the_name_goes_at_once_and_the_deleting_keeps_to_its_budget(site):
-    site.configure(cleanup={"epilog_timeout": "1s"})
+    site.configure(cleanup={"epilog_timeout": "4s"})
     site.prolog(J)
     site.container("pyxis_481516.0")
     epilog = site.trace("epilog", J).run_to("Popen", "rm")

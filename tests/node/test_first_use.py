@@ -6,7 +6,7 @@ import shutil
 import signal
 import stat
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -31,6 +31,8 @@ from lab.images import squash
 from lab.users import ANA, BEN
 
 RELEASE, CHECKOUT = "4e156c7", Path(__file__).resolve().parents[2]
+# Work at idle priority gets next to no time while other tests keep the cores busy.
+IDLE_SECONDS = 900
 BOTH_WAYS = ["trusted", pytest.param("lazy", marks=pytest.mark.lazy)]
 
 
@@ -49,7 +51,8 @@ def way(request, site, programs):
     site.configure(precreate={"first_use": "lazy"} if name == "lazy" else {"trusted_owners": ["*"]})
     yield name
     for reader in readers():
-        reader.kill()
+        with suppress(psutil.NoSuchProcess):
+            reader.kill()
 
 
 @pytest.fixture
@@ -58,14 +61,16 @@ def tree(site, rootfs):
 
 
 def readers():
-    named = (each for each in psutil.process_iter(["name", "status"]) if each.info["name"] == "squashfuse_ll")
-    return [each for each in named if each.info["status"] != psutil.STATUS_ZOMBIE and is_ours(each)]
+    named = (each for each in psutil.process_iter(["name"]) if each.info["name"] == "squashfuse_ll")
+    return list(filter(is_ours, named))
 
 
 def is_ours(process):
-    return f"-ouid={ANA.uid},gid={ANA.gid}" in process.cmdline() and process.cmdline()[-1].startswith(
-        "/dev/fd"
-    )
+    """A zombie has no arguments."""
+    with suppress(psutil.NoSuchProcess):
+        words = process.cmdline()
+        return f"-ouid={ANA.uid},gid={ANA.gid}" in words and words[-1].startswith("/dev/fd")
+    return False
 
 
 def strategies(site, user=ANA):
@@ -187,7 +192,7 @@ def test_a_trusted_image_with_many_modes_to_correct_moves_to_the_store(site, way
     image = squash(tree, site.images / "x.sqsh")
     for job in (1, 2):
         site.call("prolog", job, comment=f"enroot:main={image}")
-    until(lambda: "in the background" in site.reasons("made"), "the unpacking")
+    until(lambda: "in the background" in site.reasons("made"), "the unpacking", IDLE_SECONDS)
     site.call("prolog", 3, comment=f"enroot:main={image}")
     assert strategies(site) == ["trusted", "trusted", "store"]
     assert modes_in(site.data() / "pyxis_main_1") == modes_in(site.data() / "pyxis_main_3")
@@ -260,7 +265,7 @@ def test_a_second_use_unpacks_at_idle_priority_and_later_containers_stand_on_tha
     site.prolog(1, comment=f"enroot:main={image}")
     assert site.store(kind="image.") == []
     site.prolog(2, comment=f"enroot:main={image}")
-    until(lambda: "in the background" in site.reasons("made"), "the unpacking")
+    until(lambda: "in the background" in site.reasons("made"), "the unpacking", IDLE_SECONDS)
     site.prolog(3, BEN, f"enroot:main={image}")
     assert (strategies(site), strategies(site, BEN)) == (["lazy"] * 2, ["store"])
     assert "SCHED_IDLE" in (site.root / "seen/policy").read_text()
@@ -273,7 +278,10 @@ def test_a_stopped_or_dead_reader_hangs_no_hook_and_no_sweep(site, slurm, way, i
     as_enroot_starts(site.data() / f"pyxis_main_{live}", "true")
     [reader] = readers()
     reader.send_signal(mishap)
-    until(lambda: not readers() or reader.status() == psutil.STATUS_STOPPED, "the signal")
+    if mishap == signal.SIGSTOP:
+        until(lambda: reader.status() == psutil.STATUS_STOPPED, "the reader to stop")
+    else:
+        until(lambda: not readers(), "the reader to die")
     site.configure(sweep={"metrics_file": site.root / "metrics"})
     with lock(site, slots.idle_slot(ANA.uid)):
         site.prolog(9001, comment=f"enroot:main={image}")

@@ -80,7 +80,8 @@ def test_the_service_has_an_entry_watched_that_falls_idle_in_mid_job(site, servi
     service.start()
     site.prolog(JOB)
     service.wrapper(JOB, "create", "--name", "pyxis_77.0", random_image(site, "image", 1))
-    assert not is_watched(site)
+    # One may have started between the entry and its overlay.
+    until(lambda: not is_watched(site), "no watch of an entry in use")
     service.wrapper(JOB, "remove", "-f", "pyxis_77.0")
     until(lambda: is_watched(site), "the disk watch")
     site.epilog(JOB)

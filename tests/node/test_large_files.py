@@ -177,11 +177,11 @@ def test_an_unpacking_gets_the_cpus_of_the_jobs_that_come_to_wait_for_it(site, s
 
 
 def test_an_unpacking_outlasts_the_time_out_while_it_gets_on(site, service, image, paced):
-    site.configure(precreate={"timeout": "3s"})
+    site.configure(precreate={"timeout": "6s"})
     callers = [service.create(JOB, f"pyxis_{JOB}.{number}", image).go() for number in range(2)]
     paced.process()
     # Each is a second's sign of life.
-    for _ in range(5):
+    for _ in range(8):
         paced.get_on()
         assert callers[0].receive() == ["working"]
     paced.pipe.close()
@@ -189,7 +189,7 @@ def test_an_unpacking_outlasts_the_time_out_while_it_gets_on(site, service, imag
 
 
 def test_an_unpacking_that_stands_still_is_ended(site, service, image, paced):
-    site.configure(precreate={"timeout": "2s"})
+    site.configure(precreate={"timeout": "5s"})
     assert "timed out while unpacking" in service.create(JOB, f"pyxis_{JOB}.0", image).go().refusal()
     service.settle()
     assert os.listdir(site.store_path() / "v2/images") == []

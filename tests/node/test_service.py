@@ -8,8 +8,11 @@ from contextlib import closing
 import pytest
 
 from enroot_lifecycle.linux.clock import GLANCE_SECONDS, Deadline
+from enroot_lifecycle.linux.files import STAGING
 from enroot_lifecycle.provision.client import SOCKET
 from enroot_lifecycle.provision.wire import HEADER, MAX_BYTES, VERSION, WORKING, pack
+from enroot_lifecycle.state import locks
+from enroot_lifecycle.state.directory import State
 from harness.service import Service, until
 from harness.site import run
 from lab.images import squash
@@ -299,12 +302,13 @@ def test_an_unpacking_goes_on_while_another_caller_waits(site, service, image, f
         # A new unpacking would start by clearing this away.
         (staging / "witness").touch()
         ben = service.create(BENS_JOB, BENS_STEP, image, BEN).go()
-        assert ben.receive() == [WORKING]
+        wanted = locks.wanted(staging.name.removeprefix(STAGING))
+        until(lambda: State(str(site.state)).is_locked(wanted), "Ben to wait for it")
         ana.close()
         if first == "is cancelled":
             site.call("epilog", JOB)
-        # By the second sign of life, the first worker has looked for its caller several times.
-        assert [ben.receive(), ben.receive()] == [[WORKING]] * 2
+        # By the third heartbeat, the first worker has looked for its caller several times.
+        assert [ben.receive() for _ in range(3)] == [[WORKING]] * 3
     kind, target = ben.answer()
     ben.send("linked")
     service.settle()

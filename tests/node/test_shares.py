@@ -124,8 +124,12 @@ def take_slots(held, site, uids):
 
 @pytest.mark.parametrize("work", ["overlay", "extract", "import"])
 @pytest.mark.parametrize("bound", ["user", "node"])
-def test_every_unpacking_and_import_outside_a_job_waits_for_a_slot(site, image, work, bound):
-    site.configure(precreate={"strategy": "auto" if work == "import" else work, "timeout": "3s"})
+def test_every_unpacking_and_import_outside_a_job_waits_for_a_slot(site, image, monkeypatch, work, bound):
+    site.configure(precreate={"strategy": "auto" if work == "import" else work})
+    waiting = State.lock_any
+    monkeypatch.setattr(
+        State, "lock_any", lambda state, names, _, what: waiting(state, names, Deadline(0), what)
+    )
     others = range(2000, 2000 + slots.OF_THE_NODE // slots.OF_A_USER)
     with ExitStack() as held:
         take_slots(held, site, [ANA.uid] if bound == "user" else others)
@@ -134,7 +138,6 @@ def test_every_unpacking_and_import_outside_a_job_waits_for_a_slot(site, image, 
         wanted = f"slots of uid {ANA.uid}" if bound == "user" else "a slot on the node"
         assert wanted in site.reasons("refused")
         if bound == "user":
-            site.configure(precreate={"timeout": "10m"})
             site.call("prolog", 2, BEN, f"enroot:main={image}")
             assert site.names(BEN) == ["pyxis_main_2"]
 

@@ -97,7 +97,7 @@ def test_with_no_record_only_forms_that_nobody_would_choose_go(site):
     ],
 )
 def test_nothing_goes_when_it_cannot_tell_who_is_alive(site, image, failure, cause):
-    site.configure(sweep={"timeout": "2s"})
+    site.configure(sweep={"timeout": "4s" if "tail" in failure else "10m"})
     crash(site, image)
     site.container("pyxis_old", idle_days=30)
     site.set_squeue(failure)

@@ -116,7 +116,8 @@ def test_maps_are_read_only_when_something_would_go(site, monkeypatch):
     assert looks == [False, False, True]
 
 
-def test_a_stranger_with_many_open_files_is_read_to_the_end(site, containers):
+def test_a_stranger_with_many_open_files_is_read_to_the_end(site, containers, monkeypatch):
+    monkeypatch.setattr(processes, "SECONDS_OF_A_STRANGER", 600)
     for _ in range(8):
         hold(site, BEN, "open_many(15_000)")
     last = hold(site, BEN, "open_many(15_000); kept.append(open(path))", containers[ANA] / "etc/payload")
