@@ -74,7 +74,9 @@ class Host:
         command = [
             *("nsenter", f"--target={self.pid}", "--mount", "--uts", "--ipc", "--net"),
             *("setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", f"--groups={groups}"),
-            *("env", "-i", f"--chdir={cwd}", *(f"{name}={value}" for name, value in variables.items())),
+            # Tests that are run in the background inherit an ignored SIGINT.
+            *("env", "-i", "--default-signal=INT", f"--chdir={cwd}"),
+            *(f"{name}={value}" for name, value in variables.items()),
             *map(str, argv),
         ]
         defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
