@@ -50,6 +50,7 @@ def status_of(node, containers=CONTAINERS):
         "overlay": True,
         "source": None,
         "bytes": 1 << 30,
+        "layers": None,
         "last_use": time.time(),
         "goes": False,
         "waits_for": [],
@@ -75,6 +76,7 @@ def status_of(node, containers=CONTAINERS):
                 "free_bytes": 100 - used,
                 "used_inodes": 1,
                 "free_inodes": 99,
+                "full": False,
             }
         ],
         time=time.time(),
@@ -83,6 +85,7 @@ def status_of(node, containers=CONTAINERS):
         disabled=False,
         warnings=[],
         mode="enforce",
+        versions={},
         cluster_sha256="0" * 64,
         enforce=None,
         version=chance.choices(["2", "1"], [99, 1])[0],
