@@ -31,7 +31,8 @@ touch down; wait; rm up down
 try enroot start $box cat /etc/kept
 try quietly enroot export -f -o exported.sqsh $box
 try sh -c 'unsquashfs -lls exported.sqsh | awk "{ print \$1, \$2, \$6 }" | cksum'
-try quietly step --container-image=./exported.sqsh --container-writable --container-save=./exported.sqsh sh -c 'echo again >>/etc/kept'
+# By a child: the SIGCHLD of Pyxis's helper can interrupt busybox's shell while any overlay copies the file up.
+try quietly step --container-image=./exported.sqsh --container-writable --container-save=./exported.sqsh sh -c 'echo again | tee -a /etc/kept'
 try step --container-image=./exported.sqsh sh -c 'cat /etc/kept; ls /bin/vi'
 try quietly enroot create --name $box image.sqsh
 try quietly deleting create -f --name $box exported.sqsh
